@@ -1,0 +1,1 @@
+//! The hybrid Muon + AdamW optimizer.
