@@ -1,0 +1,49 @@
+"""The `muon-adamw` command.
+
+A subcommand is a module with `add_parser(subparsers)`. That function adds the subcommand's parser
+and calls `set_defaults(run=...)` with a function from the parsed arguments to the exit status.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from muon_adamw.cli.errors import describe, printable
+
+SUBCOMMANDS: tuple[ModuleType, ...] = ()
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command and returns its exit status."""
+    parser = _build_parser()
+    arguments = parser.parse_args(argv)
+    if "run" not in arguments:
+        parser.print_help()
+        return 0
+    try:
+        return int(arguments.run(arguments))
+    except KeyboardInterrupt as interrupt:
+        print(printable(f"muon-adamw: interrupted. {interrupt}".strip()), file=sys.stderr)
+        return _INTERRUPTED
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        print(f"muon-adamw: error: {describe(error)}", file=sys.stderr)
+        return 1
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="muon-adamw", description="The hybrid Muon + AdamW optimizer for PyTorch."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for subcommand in SUBCOMMANDS:
+        subcommand.add_parser(subparsers)
+    for subparser in subparsers.choices.values():
+        subparser.add_argument(
+            "--traceback", action="store_true", help="show where an error came from"
+        )
+    return parser
