@@ -1,0 +1,175 @@
+//! Checks that a checkpoint fits an optimizer, before anything is loaded.
+
+use std::collections::BTreeMap;
+
+use crate::error::tuple;
+use crate::options::{Options, Setting, Settings, Value};
+use crate::{Error, Result, state};
+
+/// The group entry that holds [`FORMAT_VERSION`]. It also marks a checkpoint as ours.
+pub const FORMAT_KEY: &str = "muon_adamw_format";
+/// The version of the checkpoint format that this release writes.
+pub const FORMAT_VERSION: usize = 1;
+
+/// Options that give the state its meaning.
+const STRUCTURE: [&str; 5] =
+    ["algorithm", "muon_shape", "muon_split_sizes", "muon_interleaved", "muon_transposed"];
+/// Options that can change the rounding of a step, but not its mathematics.
+const EXECUTION: [&str; 5] =
+    ["ns_backend", "ns_compile", "ns_batched", "ns_batch_size", "ns_batch_max_bytes"];
+const MOST_FAULTS_SHOWN: usize = 12;
+
+/// A group of the live optimizer.
+#[derive(Clone, Debug)]
+pub struct LiveGroup {
+    /// Its options.
+    pub options: Options,
+    /// Each parameter's name, if it has one, and shape.
+    pub parameters: Vec<(Option<String>, Vec<usize>)>,
+}
+
+/// A group of the checkpoint.
+#[derive(Clone, Debug)]
+pub struct SavedGroup {
+    /// Its options, counts and format version.
+    pub settings: Settings,
+    /// Its parameters, in order.
+    pub parameters: Vec<SavedParameter>,
+}
+
+/// A parameter of the checkpoint.
+#[derive(Clone, Debug)]
+pub struct SavedParameter {
+    /// Its name, if it has one.
+    pub name: Option<String>,
+    /// The shape of each floating-point tensor in its state. `None` stands for any other value.
+    pub state: BTreeMap<String, Option<Vec<usize>>>,
+}
+
+/// Checks a checkpoint and reports every fault at once. Returns, for each group, the options that
+/// keep the live optimizer's values. Everything else is taken from the checkpoint.
+pub fn check(
+    live: &[LiveGroup],
+    saved: &[SavedGroup],
+    keep_execution_options: bool,
+) -> Result<Vec<Vec<&'static str>>> {
+    if let Some(fault) = whole_fault(live, saved) {
+        return Err(Error::Checkpoint(vec![fault]));
+    }
+    let mut faults = Vec::new();
+    let mut kept = Vec::new();
+    for (index, (live, saved)) in live.iter().zip(saved).enumerate() {
+        let keeps = |name: &&str| {
+            !saved.settings.contains_key(*name) && !STRUCTURE.contains(name)
+                || keep_execution_options && EXECUTION.contains(name)
+                || live.options.master_weights && *name == "master_weights"
+        };
+        let names: Vec<&str> = Options::NAMES.iter().copied().filter(keeps).collect();
+        let found = group_faults(live, saved, &names);
+        faults.extend(found.iter().map(|fault| format!("group {index}: {fault}")));
+        kept.push(names);
+    }
+    if faults.len() > MOST_FAULTS_SHOWN {
+        let hidden = faults.split_off(MOST_FAULTS_SHOWN).len();
+        faults.push(format!("and {hidden} more"));
+    }
+    if faults.is_empty() { Ok(kept) } else { Err(Error::Checkpoint(faults)) }
+}
+
+fn whole_fault(live: &[LiveGroup], saved: &[SavedGroup]) -> Option<String> {
+    for group in saved {
+        match group.settings.get(FORMAT_KEY) {
+            Some(version) if *version == FORMAT_VERSION.to_value() => {}
+            Some(version) => {
+                return Some(format!(
+                    "it has format {version}, and this release reads format {FORMAT_VERSION}; \
+                     upgrade muon-adamw"
+                ));
+            }
+            None => {
+                return Some(
+                    "it was saved by another optimizer; load it into that optimizer, then call \
+                     adopt_state(that_optimizer) on this one"
+                        .into(),
+                );
+            }
+        }
+    }
+    (live.len() != saved.len()).then(|| {
+        format!(
+            "it has {} parameter groups and this optimizer has {}; build the optimizer with the \
+             groups that were saved",
+            saved.len(),
+            live.len()
+        )
+    })
+}
+
+fn group_faults(live: &LiveGroup, saved: &SavedGroup, kept: &[&str]) -> Vec<String> {
+    let ours = live.options.settings();
+    let mut merged = saved.settings.clone();
+    merged.extend(kept.iter().map(|&name| (name.into(), ours[name].clone())));
+    let options = match Options::from_settings(&merged) {
+        Ok(options) => options,
+        Err(error) => return vec![error.to_string()],
+    };
+    let theirs = options.settings();
+
+    let mut faults = Vec::new();
+    let rebuild = "build the optimizer as it was when it was saved";
+    let keep = "use the saved value, or build the optimizer with keep_execution_options=True";
+    for (names, fix) in [(STRUCTURE, rebuild), (EXECUTION, keep)] {
+        for name in names.into_iter().filter(|&name| theirs[name] != ours[name]) {
+            let (there, here) = (&theirs[name], &ours[name]);
+            faults.push(format!("{name} is {there} in the checkpoint and {here} here; {fix}"));
+        }
+    }
+    for name in state::COUNTERS {
+        let count = saved.settings.get(name).unwrap_or(&Value::None);
+        if usize::from_value(count).is_none() {
+            faults.push(format!("{name} is {count}, which is no count; the checkpoint is damaged"));
+        }
+    }
+    let (there, here) = (saved.parameters.len(), live.parameters.len());
+    if there != here {
+        faults.push(format!("{there} parameters in the checkpoint and {here} here; {rebuild}"));
+    }
+    if !faults.is_empty() {
+        return faults;
+    }
+    for (index, ((name, shape), saved)) in live.parameters.iter().zip(&saved.parameters).enumerate()
+    {
+        let label =
+            name.as_ref().map_or(index.to_string(), |name| Value::Text(name.clone()).to_string());
+        let fault = match (name, &saved.name) {
+            (Some(ours), Some(theirs)) if ours != theirs => {
+                Some(format!("the checkpoint has {} in its place", Value::Text(theirs.clone())))
+            }
+            _ => state_fault(&options, shape, saved),
+        };
+        faults.extend(fault.map(|fault| {
+            format!("parameter {label}: {fault}; load the checkpoint that belongs to this model")
+        }));
+    }
+    faults
+}
+
+fn state_fault(options: &Options, shape: &[usize], saved: &SavedParameter) -> Option<String> {
+    if saved.state.is_empty() {
+        return None;
+    }
+    let mut entries = match state::entries(options, shape) {
+        Ok(entries) => entries,
+        Err(error) => return Some(error.to_string()),
+    };
+    entries.push(state::Entry { name: state::MASTER, shape: shape.to_vec(), essential: false });
+    entries.iter().find_map(|state::Entry { name, shape, essential }| {
+        match saved.state.get(*name) {
+            None => essential.then(|| format!("its saved state has no {name}")),
+            Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),
+            Some(Some(found)) => (found != shape).then(|| {
+                format!("the saved {name} has shape {}, not {}", tuple(found), tuple(shape))
+            }),
+        }
+    })
+}

@@ -1,0 +1,105 @@
+//! The 16-bit integer engine: as fast as bfloat16 hardware, far more precise, and on every x86 CPU.
+//!
+//! Matrices live in float32. Before a product, each operand is cut into *panels* of [`PANEL`] rows
+//! and [`DEPTH_BLOCK`] columns, and each row of a panel is rounded to integers with a scale of its
+//! own (`pack`). Products of panels are exact (`tile`), so all instruction sets give the same bits.
+
+mod arch;
+mod pack;
+mod products;
+mod symmetric;
+mod tile;
+
+pub(super) use products::scratch_bytes;
+
+use self::arch::Portable;
+use super::plane::Plane;
+use super::team::Team;
+use crate::options::choice;
+use crate::recipe::Recipe;
+
+/// The rows of a panel. Planes are padded to multiples of it.
+pub(super) const PANEL: usize = 16;
+/// The columns that share a scale. Two panels then take half of the smallest L1 cache.
+const DEPTH_BLOCK: usize = 256;
+
+choice! {
+    /// What the default precision runs on, fastest first. All int16 sets give the same bits.
+    InstructionSet {
+        /// int16 on AVX-512 VNNI.
+        Avx512Vnni = "avx512-vnni",
+        /// int16 on AVX-VNNI.
+        AvxVnni = "avx-vnni",
+        /// int16 on AVX2.
+        Avx2 = "avx2",
+        /// float32 products, for CPUs where int16 is no faster, such as Arm's.
+        Float32 = "float32",
+        /// int16 in plain Rust: slow, and a reference for the others.
+        Portable = "portable",
+    }
+}
+
+/// Holding one proves that the CPU can run it.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kernel {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(arch::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(arch::AvxVnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(arch::Avx2),
+    Portable(Portable<16>),
+}
+
+/// Evaluates `$body` with `$vector` bound to the kernel's [`arch::Vector`].
+macro_rules! with_vector {
+    ($kernel:expr, $vector:ident => $body:expr) => {
+        match $kernel {
+            #[cfg(target_arch = "x86_64")]
+            Kernel::Avx512Vnni($vector) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Kernel::AvxVnni($vector) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Kernel::Avx2($vector) => $body,
+            Kernel::Portable($vector) => $body,
+        }
+    };
+}
+
+impl InstructionSet {
+    /// Those that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let runs = |set: &Self| *set == Self::Float32 || set.kernel().is_some();
+        Self::ALL.iter().copied().filter(runs).collect()
+    }
+
+    pub(super) fn kernel(self) -> Option<Kernel> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => arch::Avx512Vnni::detect().map(Kernel::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => arch::AvxVnni::detect().map(Kernel::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => arch::Avx2::detect().map(Kernel::Avx2),
+            Self::Portable => Some(Kernel::Portable(Portable)),
+            _ => None,
+        }
+    }
+}
+
+impl Kernel {
+    /// Runs the recipe on the plane, in place, and returns its gain.
+    pub(super) fn orthogonalize<'a>(
+        self,
+        plane: Plane<'a, f32>,
+        recipe: &Recipe,
+        prescale: f64,
+        scratch: &'a mut [u8],
+        team: Team<'_>,
+    ) -> f64 {
+        with_vector!(self, vector => products::orthogonalize(vector, plane, recipe, prescale, scratch, team))
+    }
+}
+
+#[cfg(test)]
+mod tests;

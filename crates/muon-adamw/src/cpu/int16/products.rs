@@ -1,0 +1,253 @@
+//! The three kinds of product in a recipe, cut into tasks.
+
+use std::ops::Range;
+
+use super::PANEL;
+use super::arch::{Vector, load, store};
+use super::pack::{Line, Packed, SQUARES, Square};
+use super::symmetric::{SQUARE, Symmetric};
+use super::tile;
+use crate::cpu::engine::{Engine, iterate};
+use crate::cpu::plane::{Plane, span};
+use crate::cpu::scratch::{Buffer, bytes_for};
+use crate::cpu::team::Team;
+use crate::cpu::triangle;
+use crate::geometry::Matrix;
+use crate::recipe::{Product, Recipe, Slot};
+
+/// The side of a task's patch of output, in panels. It and its operands then fit in L2.
+const LARGEST_PATCH: usize = 8;
+const TASKS_PER_THREAD: usize = 12;
+
+struct Int16<'a, 'b, V> {
+    v: V,
+    x: Plane<'a, f32>,
+    /// X packed by its lines, or by its places: the two take turns in one buffer.
+    by_lines: Packed<'a>,
+    by_places: Packed<'a>,
+    slots: [Symmetric<'a>; 3],
+    team: Team<'b>,
+}
+
+fn packed_x_lines(first: usize, second: usize) -> usize {
+    Packed::lines_for(first, second).max(Packed::lines_for(second, first))
+}
+
+/// The scratch that [`orthogonalize`] needs beside the plane.
+pub(in crate::cpu) fn scratch_bytes(matrix: Matrix) -> usize {
+    let (short, long) = matrix.sides();
+    bytes_for::<Line>(packed_x_lines(short, long)) + 3 * Symmetric::scratch_bytes(short)
+}
+
+pub(super) fn orthogonalize<'a, V: Vector>(
+    v: V,
+    x: Plane<'a, f32>,
+    recipe: &Recipe,
+    prescale: f64,
+    mut scratch: &'a mut [u8],
+    team: Team<'_>,
+) -> f64 {
+    let (count, length) = (x.extent.lines, x.extent.length);
+    let side = count.min(length);
+    let lines = Buffer::carve(&mut scratch, packed_x_lines(count, length));
+    let by_lines = Packed { lines, panels: count.div_ceil(PANEL), depth: length };
+    let by_places = Packed { lines, panels: length.div_ceil(PANEL), depth: count };
+    let slots = std::array::from_fn(|_| Symmetric::carve(&mut scratch, side));
+    iterate(&mut Int16 { v, x, by_lines, by_places, slots, team }, recipe, side, prescale)
+}
+
+impl<'a, V: Vector> Int16<'a, '_, V> {
+    /// Calls `task` for each index below `count`, compiled for the instruction set.
+    fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
+        self.team.for_each(count, |index| {
+            self.v.enable(
+                #[inline(always)]
+                || task(index),
+            );
+        });
+    }
+
+    /// The largest patch side that leaves every thread enough of `tasks(side)`.
+    fn patch_side(&self, tasks: impl Fn(usize) -> usize) -> usize {
+        let wanted = if self.team.size() > 1 { self.team.size() * TASKS_PER_THREAD } else { 1 };
+        [LARGEST_PATCH, 4].into_iter().find(|&side| tasks(side) >= wanted).unwrap_or(2)
+    }
+
+    /// The first of some squares of X in one row of them.
+    #[inline(always)]
+    fn x_squares(&self, row: usize, columns: Range<usize>) -> Square {
+        let stride = self.x.extent.stride;
+        let start = row * PANEL * stride;
+        let end = start + (PANEL - 1) * stride + columns.end * PANEL;
+        Square { start: self.x.data.at(start + columns.start * PANEL..end), stride }
+    }
+
+    fn pack_x(&self, by_lines: bool) -> Packed<'a> {
+        const PANELS_PER_TASK: usize = 8;
+        let packed = if by_lines { self.by_lines } else { self.by_places };
+        let (count, blocks) = (packed.panels * packed.blocks(), packed.blocks());
+        self.for_each(
+            count.div_ceil(PANELS_PER_TASK),
+            #[inline(always)]
+            |task| {
+                for index in span(task, PANELS_PER_TASK, count) {
+                    // Both orders walk along the lines of X.
+                    let (panel, block) = match by_lines {
+                        true => (index / blocks, index % blocks),
+                        false => (index % packed.panels, index / packed.panels),
+                    };
+                    let source = |k: usize| match by_lines {
+                        true => (self.x_squares(panel, k..k + 1), true),
+                        false => (self.x_squares(k, panel..panel + 1), false),
+                    };
+                    // SAFETY: X is at rest, and each task has its own panels.
+                    unsafe { packed.pack(self.v, block, panel, source) };
+                }
+            },
+        );
+        packed
+    }
+
+    /// `target` ← what `begin(row, column)` puts in each square, plus α·`left`·`right`ᵀ.
+    fn symmetric_product(
+        &self,
+        target: Symmetric<'a>,
+        [left, right]: [Packed<'a>; 2],
+        alpha: f32,
+        begin: impl Fn(usize, usize) + Sync,
+    ) {
+        let panels = left.panels;
+        let side = self.patch_side(|side| triangle::count(panels.div_ceil(side)));
+        self.for_each(
+            triangle::count(panels.div_ceil(side)),
+            #[inline(always)]
+            |task| {
+                let (down, across) = triangle::largest_first(task, panels.div_ceil(side));
+                for block in 0..left.blocks() {
+                    for row in span(down, side, panels) {
+                        let columns = span(across, side, row + 1);
+                        if block == 0 {
+                            for column in columns.clone() {
+                                begin(row, column);
+                            }
+                        }
+                        let output = (target.square(row, columns.start), SQUARE);
+                        // SAFETY: the operands are at rest, and each task has its own squares.
+                        unsafe {
+                            tile::multiply(
+                                self.v,
+                                (left, row),
+                                (right, columns),
+                                block,
+                                alpha,
+                                output,
+                            )
+                        };
+                    }
+                }
+            },
+        );
+        self.for_each(
+            panels,
+            #[inline(always)]
+            |panel| {
+                for block in 0..target.packed.blocks() {
+                    // SAFETY: each task has its own panel.
+                    unsafe { target.finish(self.v, block, panel) };
+                }
+            },
+        );
+    }
+
+    /// Multiplies one square of X by the diagonal of Q.
+    #[inline(always)]
+    unsafe fn scale_by_diagonal(&self, q: Symmetric<'a>, row: usize, column: usize) {
+        let (v, square, wide) =
+            (self.v, self.x_squares(row, column..column + 1), self.x.extent.wide);
+        let diagonal = q.diagonal_of(if wide { row } else { column });
+        for r in 0..PANEL {
+            for lane in (0..PANEL).step_by(V::LANES) {
+                // SAFETY: offsets stay within the square, which the caller owns, and the panel.
+                unsafe {
+                    let factor =
+                        if wide { v.splat(*diagonal.add(r)) } else { load(diagonal.add(lane)) };
+                    let place = square.start.add(r * square.stride + lane);
+                    store(place, v.mul(load(place), factor));
+                }
+            }
+        }
+    }
+}
+
+impl<V: Vector> Engine for Int16<'_, '_, V> {
+    fn gram(&mut self, scale: impl FnOnce(f64) -> f64) {
+        let (x, r) = (self.pack_x(self.x.extent.wide), self.slots[Slot::R as usize]);
+        let mut sums = [0.0; PANEL];
+        for block in 0..x.blocks() {
+            for panel in 0..x.panels {
+                // SAFETY: the panel is packed, and no task is running.
+                let squares: [f32; PANEL] =
+                    unsafe { load(x.at(block, panel..panel + 1).add(SQUARES)) };
+                sums.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
+            }
+        }
+        // SAFETY: the square belongs to the calling task.
+        let clear = |row, column| unsafe { r.square(row, column).start.write_bytes(0, SQUARE) };
+        self.symmetric_product(r, [x, x], scale(sums.iter().sum()) as f32, clear);
+    }
+
+    fn multiply(&mut self, product: &Product) {
+        let [target, left, right] =
+            [product.target, product.left, product.right].map(|slot| self.slots[slot as usize]);
+        let factors = [product.alpha, product.beta, product.gamma].map(|factor| factor as f32);
+        self.symmetric_product(
+            target,
+            [left.packed, right.packed],
+            factors[0],
+            // SAFETY: the square belongs to the calling task, and diagonals change only afterwards.
+            #[inline(always)]
+            |row, column| unsafe { target.begin(self.v, (row, column), [left, right], factors) },
+        );
+    }
+
+    fn trace(&self) -> f64 {
+        let r = self.slots[Slot::R as usize];
+        // SAFETY: no task is running.
+        unsafe { r.diagonal.get(0..r.packed.depth) }.iter().copied().map(f64::from).sum()
+    }
+
+    fn apply(&mut self) {
+        let (q, wide) = (self.slots[Slot::Q as usize], self.x.extent.wide);
+        let x = self.pack_x(!wide);
+        let (left, right) = if wide { (q.packed, x) } else { (x, q.packed) };
+        let tasks = |side: usize| left.panels.div_ceil(side) * right.panels.div_ceil(side);
+        let side = self.patch_side(tasks);
+        let patches_across = right.panels.div_ceil(side);
+        self.for_each(
+            tasks(side),
+            #[inline(always)]
+            |task| {
+                let columns = span(task % patches_across, side, right.panels);
+                for block in 0..left.blocks() {
+                    for row in span(task / patches_across, side, left.panels) {
+                        let output = (self.x_squares(row, columns.clone()), PANEL);
+                        // SAFETY: the operands are at rest, and each task has its own squares.
+                        unsafe {
+                            for column in columns.clone().filter(|_| block == 0) {
+                                self.scale_by_diagonal(q, row, column);
+                            }
+                            tile::multiply(
+                                self.v,
+                                (left, row),
+                                (right, columns.clone()),
+                                block,
+                                1.0,
+                                output,
+                            );
+                        }
+                    }
+                }
+            },
+        );
+    }
+}

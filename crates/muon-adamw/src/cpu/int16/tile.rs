@@ -1,0 +1,137 @@
+//! The product of two packed panels: the loop that takes most of a step.
+//!
+//! ```text
+//! for each tile of the output that fits in registers:
+//!     for each four columns k:            sum[r][c] += left[r][k..] · right[c][k..]   (i16 → i32)
+//!     output[r][c] += sum[r][c] · (left.scale[r] · right.scale[c] · alpha)            (f32)
+//! ```
+//!
+//! Without VNNI, multiplications have fewer ports than additions. Winograd's inner product (1968)
+//! halves them: a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁, where the last two terms belong to
+//! one row each and are summed when it is packed. Integers wrap, so the result is still exact.
+
+use std::ops::Range;
+
+use super::PANEL;
+use super::arch::{Tile, Vector, load, store};
+use super::pack::{HEADER, Line, Packed, SCALE, SURPLUS, Square};
+
+/// One left panel, times some right panels, into a row of squares.
+#[derive(Clone, Copy)]
+struct Operands {
+    left: *const Line,
+    right: *const Line,
+    /// From one right panel to the next, and from one output square to the next.
+    right_step: usize,
+    output_step: usize,
+    output: Square,
+    quads: usize,
+    alpha: f32,
+}
+
+/// Adds α·left·rightᵀ over one depth block, for left panel `row` and right panels `columns`, to
+/// squares that start at `output` and lie `output_step` apart.
+///
+/// # Safety
+/// The panels must be packed and at rest. The squares must be valid and used by nothing else.
+#[inline(always)]
+pub(super) unsafe fn multiply<V: Vector>(
+    v: V,
+    (left, row): (Packed<'_>, usize),
+    (right, columns): (Packed<'_>, Range<usize>),
+    block: usize,
+    alpha: f32,
+    (output, output_step): (Square, usize),
+) {
+    let mut remaining = columns.len();
+    let mut operands = Operands {
+        left: left.at(block, row..row + 1),
+        right: right.at(block, columns),
+        right_step: right.panel_lines(block),
+        output_step,
+        output,
+        quads: left.columns(block).len().div_ceil(4),
+        alpha,
+    };
+    while remaining > 0 {
+        let panels = if V::TILE == Tile::EightBy32 { remaining.min(2) } else { 1 };
+        // SAFETY: each arm covers the 16 rows, and `panels` right panels, of those vouched for.
+        unsafe {
+            match V::TILE {
+                #[cfg(target_arch = "x86_64")]
+                Tile::FourBy16 => tiles::<V, 4, 2>(v, operands, 0..16),
+                Tile::SixBy16 => {
+                    tiles::<V, 6, 2>(v, operands, 0..12);
+                    tiles::<V, 4, 2>(v, operands, 12..16);
+                }
+                Tile::EightBy32 if panels == 2 => tiles::<V, 8, 2>(v, operands, 0..16),
+                Tile::EightBy32 => tiles::<V, 16, 1>(v, operands, 0..16),
+            }
+        }
+        operands.right = operands.right.wrapping_add(panels * operands.right_step);
+        operands.output.start = operands.output.start.wrapping_add(panels * output_step);
+        remaining -= panels;
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // The loops are unrolled into registers by index.
+unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    v: V,
+    operands: Operands,
+    rows: Range<usize>,
+) {
+    let Operands { right_step, output_step, output, quads, alpha, .. } = operands;
+    // The panel and the lane at which output vector `c` starts.
+    let place = |c: usize| (c * V::LANES / PANEL, c * V::LANES % PANEL);
+    for first in rows.step_by(ROWS) {
+        // SAFETY: lines stay within the panels, and lanes within a line.
+        unsafe {
+            let left = |line: usize, r: usize| operands.left.add(line).cast::<i32>().add(first + r);
+            let right = |line: usize, c: usize| {
+                operands.right.add(place(c).0 * right_step + line).cast::<i32>().add(place(c).1)
+            };
+
+            let mut sums = [[v.splat_int(0); VECTORS]; ROWS];
+            for quad in 0..quads {
+                let line = HEADER + 2 * quad;
+                if V::WINOGRAD {
+                    for r in 0..ROWS {
+                        let (a0, a1) =
+                            (v.splat_int(*left(line, r)), v.splat_int(*left(line + 1, r)));
+                        for c in 0..VECTORS {
+                            let (b0, b1) = (load(right(line, c)), load(right(line + 1, c)));
+                            sums[r][c] =
+                                v.dot(sums[r][c], v.add_pairs(a0, b1), v.add_pairs(a1, b0));
+                        }
+                    }
+                } else {
+                    for line in [line, line + 1] {
+                        for r in 0..ROWS {
+                            let a = v.splat_int(*left(line, r));
+                            for c in 0..VECTORS {
+                                sums[r][c] = v.dot(sums[r][c], a, load(right(line, c)));
+                            }
+                        }
+                    }
+                }
+            }
+
+            for c in 0..VECTORS {
+                let (panel, lane) = place(c);
+                let right_scale = v.mul(load(right(SCALE, c)), v.splat(alpha));
+                for r in 0..ROWS {
+                    let mut sum = sums[r][c];
+                    if V::WINOGRAD {
+                        sum = v.sub_int(sum, v.splat_int(*left(SURPLUS, r)));
+                        sum = v.sub_int(sum, load(right(SURPLUS, c)));
+                    }
+                    let scale = v.mul(v.splat(*left(SCALE, r).cast::<f32>()), right_scale);
+                    let target =
+                        output.start.add(panel * output_step + (first + r) * output.stride + lane);
+                    store(target, v.mul_add(v.to_float(sum), scale, load(target)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Takes one matrix through the three phases of a step, on the engine that suits it.
+
+use std::sync::Mutex;
+
+use super::int16::{self, Kernel};
+use super::job::MuonJob;
+use super::lines::{Orientation, Placement};
+use super::plane::{Extent, Plane};
+use super::real::Real;
+use super::scratch::{Buffer, bytes_for};
+use super::store::{Movement, store};
+use super::team::Team;
+use super::{float, load, normuon};
+use crate::geometry::Matrix;
+use crate::options::{Dtype, Options};
+use crate::recipe::{Arithmetic, Recipe};
+
+/// Thinner matrices would be mostly padding in the int16 kernels.
+const THINNEST_INT16: usize = 5;
+
+#[derive(Clone, Copy)]
+enum Numbers {
+    Int16(Kernel),
+    Float32,
+    Float64,
+}
+
+/// How the matrices of one shape and one group are worked on.
+pub(super) struct Route {
+    numbers: Numbers,
+    recipe: Recipe,
+    pub scratch_bytes: usize,
+    pub operations: f64,
+}
+
+/// One matrix of one job.
+pub(super) struct Item<'a> {
+    pub job: &'a MuonJob<'a>,
+    pub matrix: Matrix,
+    pub movement: Option<&'a Mutex<Movement>>,
+}
+
+impl Route {
+    pub(super) fn new(options: &Options, matrix: Matrix, kernel: Option<Kernel>) -> Self {
+        let (short, long) = matrix.sides();
+        let numbers = match (options.ns_dtype, kernel) {
+            (Dtype::BFloat16, Some(kernel)) if short >= THINNEST_INT16 => Numbers::Int16(kernel),
+            (Dtype::Float64, _) => Numbers::Float64,
+            _ => Numbers::Float32,
+        };
+        let plane = |padding| Extent::most_elements(matrix, padding);
+        let (arithmetic, scratch_bytes) = match numbers {
+            Numbers::Int16(_) => (
+                Arithmetic::Int16,
+                bytes_for::<f32>(plane(int16::PANEL)) + int16::scratch_bytes(matrix),
+            ),
+            Numbers::Float32 => (
+                Arithmetic::Triangular,
+                bytes_for::<f32>(plane(1)) + float::scratch_bytes::<f32>(matrix),
+            ),
+            Numbers::Float64 => (
+                Arithmetic::Triangular,
+                bytes_for::<f64>(plane(1)) + float::scratch_bytes::<f64>(matrix),
+            ),
+        };
+        let recipe = Recipe::new(options, arithmetic, short, long);
+        Self { numbers, scratch_bytes, operations: recipe.operations(short, long), recipe }
+    }
+
+    pub(super) fn run(&self, item: &Item<'_>, scratch: &mut [u8], team: Team<'_>) {
+        match self.numbers {
+            Numbers::Int16(kernel) => {
+                phases(item, int16::PANEL, scratch, team, |plane, prescale, scratch| {
+                    (plane, kernel.orthogonalize(plane, &self.recipe, prescale, scratch, team))
+                })
+            }
+            Numbers::Float32 => self.run_float::<f32>(item, scratch, team),
+            Numbers::Float64 => self.run_float::<f64>(item, scratch, team),
+        }
+    }
+
+    fn run_float<T: Real>(&self, item: &Item<'_>, scratch: &mut [u8], team: Team<'_>) {
+        // The orientation that a contiguous parameter has anyway.
+        let usual =
+            if item.job.geometry.transposed { Orientation::Columns } else { Orientation::Rows };
+        phases::<T>(item, 1, scratch, team, |plane, prescale, scratch| {
+            float::orthogonalize(item.matrix, plane, usual, &self.recipe, prescale, scratch, team)
+        });
+    }
+}
+
+fn phases<'a, T: Real>(
+    &Item { job, matrix, movement }: &Item<'_>,
+    padding: usize,
+    mut scratch: &'a mut [u8],
+    team: Team<'_>,
+    orthogonalize: impl FnOnce(Plane<'a, T>, f64, &'a mut [u8]) -> (Plane<'a, T>, f64),
+) {
+    let orientation =
+        Placement::new(&job.output, job.geometry.transposed, matrix).best_orientation();
+    let data = Buffer::carve(&mut scratch, Extent::most_elements(matrix, padding));
+    let plane = Plane { data, extent: Extent::new(matrix, orientation, padding) };
+    // SAFETY: no task is running.
+    unsafe { plane.clear_padding(padding) };
+
+    let (plane, gain) = match load::load(job, matrix, plane, team) {
+        Some(prescale) => orthogonalize(plane, prescale, scratch),
+        None => (plane, f64::NAN),
+    };
+    if let (Some(moment), Some(beta)) = (&job.row_moment, job.options.normuon_beta2) {
+        normuon::normalize_rows(matrix, plane, gain, moment, beta, team);
+    }
+    store(job, matrix, plane, gain, movement, team);
+}

@@ -1,0 +1,84 @@
+//! Scratch memory: one mapping that is kept between steps and carved up for each matrix.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use memmap2::MmapMut;
+
+use crate::{Error, Result};
+
+const CACHE_LINE: usize = 64;
+
+#[derive(Debug, Default)]
+pub(super) struct Arena(Option<MmapMut>);
+
+impl Arena {
+    pub(super) fn len(&self) -> usize {
+        self.0.as_ref().map_or(0, |map| map.len())
+    }
+
+    /// At least `bytes` bytes, and more only within `limit`. Their content is arbitrary.
+    pub(super) fn reserve(&mut self, bytes: usize, limit: usize) -> Result<&mut [u8]> {
+        if !(bytes..=limit.max(bytes)).contains(&self.len()) {
+            self.0 = None;
+            let map = MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory { bytes })?;
+            // Only a hint: strided passes over a large matrix would otherwise thrash the TLB.
+            #[cfg(target_os = "linux")]
+            let _ = map.advise(memmap2::Advice::HugePage);
+            self.0 = Some(map);
+        }
+        Ok(self.0.as_deref_mut().unwrap_or_default())
+    }
+}
+
+/// The room that [`Buffer::carve`] takes for `count` elements.
+pub(super) fn bytes_for<T>(count: usize) -> usize {
+    (count * size_of::<T>()).next_multiple_of(CACHE_LINE)
+}
+
+/// A slice that the tasks of a team write at once, each in its own places.
+#[derive(Clone, Copy)]
+pub(super) struct Buffer<'a, T> {
+    pointer: *mut T,
+    len: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: access needs `unsafe`, whose callers keep their tasks apart.
+unsafe impl<T: Send + Sync> Sync for Buffer<'_, T> {}
+
+impl<'a, T: bytemuck::Pod> Buffer<'a, T> {
+    pub(super) fn new(slice: &'a mut [T]) -> Self {
+        Self { pointer: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
+    }
+
+    /// Takes `count` elements off the front of `scratch`.
+    pub(super) fn carve(scratch: &mut &'a mut [u8], count: usize) -> Self {
+        let (front, rest) = std::mem::take(scratch).split_at_mut(bytes_for::<T>(count));
+        *scratch = rest;
+        Self::new(bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()]))
+    }
+
+    /// A pointer to the start of `range`, which must lie within the buffer.
+    #[inline(always)]
+    pub(super) fn at(self, range: Range<usize>) -> *mut T {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.pointer.wrapping_add(range.start)
+    }
+
+    /// # Safety
+    /// Nothing may write to `range` while the result lives.
+    #[inline(always)]
+    pub(super) unsafe fn get(self, range: Range<usize>) -> &'a [T] {
+        // SAFETY: `at` checks the bounds, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.at(range.clone()), range.len()) }
+    }
+
+    /// # Safety
+    /// Nothing else may touch `range` while the result lives.
+    #[inline(always)]
+    pub(super) unsafe fn get_mut(self, range: Range<usize>) -> &'a mut [T] {
+        // SAFETY: `at` checks the bounds, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(self.at(range.clone()), range.len()) }
+    }
+}

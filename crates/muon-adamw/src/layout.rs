@@ -1,0 +1,164 @@
+//! Shapes and strides: where the elements of a tensor lie.
+
+use smallvec::SmallVec;
+
+/// One axis of a tensor. Strides count elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Axis {
+    /// The number of positions.
+    pub size: usize,
+    /// The distance between two neighbours.
+    pub stride: usize,
+}
+
+/// The axes of a tensor, outermost first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Layout(pub SmallVec<[Axis; 4]>);
+
+impl Layout {
+    /// A layout from its sizes and strides.
+    pub fn new(shape: &[usize], strides: &[usize]) -> Self {
+        Self(shape.iter().zip(strides).map(|(&size, &stride)| Axis { size, stride }).collect())
+    }
+
+    /// The row-major layout of a shape.
+    pub fn contiguous(shape: &[usize]) -> Self {
+        let mut layout = Self::new(shape, shape);
+        let mut stride = 1_usize;
+        for axis in layout.0.iter_mut().rev() {
+            axis.stride = stride;
+            stride = stride.saturating_mul(axis.size);
+        }
+        layout
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> SmallVec<[usize; 4]> {
+        self.0.iter().map(|axis| axis.size).collect()
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.0.iter().fold(1, |count, axis| count.saturating_mul(axis.size))
+    }
+
+    /// One more than the largest offset: the room that the tensor needs.
+    pub fn extent(&self) -> usize {
+        if self.elements() == 0 {
+            return 0;
+        }
+        let reach = |axis: &Axis| (axis.size - 1).saturating_mul(axis.stride);
+        self.0.iter().map(reach).fold(1, usize::saturating_add)
+    }
+
+    /// The same elements in the same order, on the fewest axes.
+    pub fn merged(&self) -> Self {
+        let mut merged = Self::default();
+        for &axis in self.0.iter().filter(|axis| axis.size != 1) {
+            match merged.0.last_mut() {
+                Some(outer) if axis.size.checked_mul(axis.stride) == Some(outer.stride) => {
+                    *outer =
+                        Axis { size: outer.size.saturating_mul(axis.size), stride: axis.stride };
+                }
+                _ => merged.0.push(axis),
+            }
+        }
+        merged
+    }
+
+    /// The same elements in the order of memory, on the fewest axes.
+    pub fn in_memory_order(&self) -> Self {
+        let mut sorted = self.clone();
+        sorted.0.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.stride));
+        sorted.merged()
+    }
+
+    /// Whether the elements fill a stretch of memory, each once.
+    pub fn is_dense(&self) -> bool {
+        matches!(self.in_memory_order().0[..], [] | [Axis { stride: 1, .. }])
+    }
+
+    /// Whether two elements may lie at one offset, as in an expanded tensor.
+    pub fn may_overlap_itself(&self) -> bool {
+        let mut inner_extent = 1_usize;
+        self.elements() > 0
+            && self.in_memory_order().0.iter().rev().any(|axis| {
+                let overlaps = axis.stride < inner_extent;
+                inner_extent =
+                    inner_extent.saturating_add((axis.size - 1).saturating_mul(axis.stride));
+                overlaps
+            })
+    }
+
+    /// The offset of the element that comes `index`-th in row-major order.
+    #[inline]
+    pub fn offset(&self, mut index: usize) -> usize {
+        let Some((outermost, inner)) = self.0.split_first() else { return 0 };
+        let mut offset = 0;
+        for axis in inner.iter().rev() {
+            offset += index % axis.size * axis.stride;
+            index /= axis.size;
+        }
+        offset + index * outermost.stride
+    }
+
+    /// The axes of the rows and those of the columns, when the elements are read in rows of
+    /// `columns`. `None` if rows end at varying places within an axis.
+    pub fn split(&self, columns: usize) -> Option<(Self, Self)> {
+        let (mut rows, mut inner, mut left) = (self.merged(), Self::default(), columns);
+        while left > 1 {
+            let Axis { size, stride } = rows.0.pop()?;
+            let taken = size.min(left);
+            if !size.is_multiple_of(taken) || !left.is_multiple_of(taken) {
+                return None;
+            }
+            if taken < size {
+                rows.0.push(Axis { size: size / taken, stride: stride * taken });
+            }
+            inner.0.insert(0, Axis { size: taken, stride });
+            left /= taken;
+        }
+        Some((rows, inner))
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    pub(crate) fn layouts() -> impl Strategy<Value = Layout> {
+        let axis = (1_usize..5, 0_usize..13).prop_map(|(size, stride)| Axis { size, stride });
+        prop::collection::vec(axis, 0..4).prop_map(|axes| Layout(axes.into()))
+    }
+
+    pub(crate) fn offsets(layout: &Layout) -> Vec<usize> {
+        layout.0.iter().fold(vec![0], |outer, axis| {
+            outer
+                .iter()
+                .flat_map(|base| (0..axis.size).map(move |i| base + i * axis.stride))
+                .collect()
+        })
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), cases: 2000, ..Default::default() })]
+        #[test]
+        fn agrees_with_listing_every_offset(layout in layouts(), columns in 1_usize..13) {
+            let mut listed = offsets(&layout);
+            let computed: Vec<usize> = (0..listed.len()).map(|i| layout.merged().offset(i)).collect();
+            prop_assert_eq!(&computed, &listed);
+            if let Some((rows, inner)) = layout.split(columns) {
+                for (index, &offset) in listed.iter().enumerate() {
+                    prop_assert_eq!(rows.offset(index / columns) + inner.offset(index % columns), offset);
+                }
+            }
+            listed.sort_unstable();
+            prop_assert_eq!(layout.extent(), listed[listed.len() - 1] + 1);
+            prop_assert_eq!(layout.is_dense(), listed.iter().copied().eq(0..listed.len()));
+            prop_assert!(layout.may_overlap_itself() || listed.windows(2).all(|pair| pair[0] != pair[1]));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The options that are chosen by name.
+
+use super::choice;
+
+choice! {
+    /// Which side of the optimizer updates a group.
+    Algorithm {
+        /// Orthogonalised momentum, for hidden matrices.
+        Muon = "muon",
+        /// Adam with decoupled weight decay, for everything else.
+        AdamW = "adamw",
+    }
+}
+
+choice! {
+    /// A floating-point type. As `ns_dtype` it is the least precision that is accepted.
+    Dtype {
+        /// 8 bits of precision.
+        BFloat16 = "bfloat16",
+        /// 11 bits of precision.
+        Float16 = "float16",
+        /// 24 bits of precision.
+        Float32 = "float32",
+        /// 53 bits of precision.
+        Float64 = "float64",
+    }
+}
+
+impl Dtype {
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::BFloat16 | Self::Float16 => 2,
+            Self::Float32 => 4,
+            Self::Float64 => 8,
+        }
+    }
+
+    /// The type of the state, and of the master weight, of a parameter of this type.
+    pub fn widened(self) -> Self {
+        self.max(Self::Float32)
+    }
+}
+
+choice! {
+    /// What runs Newton-Schulz.
+    Backend {
+        /// The fastest back end that is right for the device.
+        Auto = "auto",
+        /// This crate's kernels.
+        Native = "native",
+        /// This crate's recipe, as the framework's operations.
+        Torch = "torch",
+        /// The definition, operation by operation, in `ns_dtype`.
+        Plain = "plain",
+    }
+}
+
+choice! {
+    /// How an orthogonalised matrix is scaled for its shape.
+    LrScale {
+        /// 0.2·√max(rows, columns), which lets Muon share AdamW's rate (Liu et al., Moonlight).
+        MatchRmsAdamW = "match_rms_adamw",
+        /// √max(1, rows / columns), as in Keller Jordan's Muon.
+        Original = "original",
+        /// √(rows / columns).
+        Spectral = "spectral",
+        /// No scaling.
+        None = "none",
+    }
+}
+
+impl LrScale {
+    /// The factor for a matrix of `rows` outputs and `columns` inputs.
+    pub fn factor(self, rows: usize, columns: usize) -> f64 {
+        let aspect = rows as f64 / columns as f64;
+        match self {
+            Self::MatchRmsAdamW => 0.2 * (rows.max(columns) as f64).sqrt(),
+            Self::Original => aspect.max(1.0).sqrt(),
+            Self::Spectral => aspect.sqrt(),
+            Self::None => 1.0,
+        }
+    }
+}
