@@ -16,6 +16,9 @@ pub enum Error {
     /// A checkpoint that does not fit this optimizer: one message for each fault.
     #[error("cannot load this checkpoint, and nothing was changed:\n- {}", .0.join("\n- "))]
     Checkpoint(Vec<String>),
+    /// A model that cannot be routed, or an optimizer that fails its audit: one message a fault.
+    #[error("{}", .0.join("\n"))]
+    Routing(Vec<String>),
     /// Something that this machine cannot run.
     #[error("{0}")]
     Unsupported(String),

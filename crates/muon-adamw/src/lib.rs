@@ -11,6 +11,7 @@ pub mod options;
 pub mod overlap;
 pub mod plan;
 pub mod recipe;
+pub mod routing;
 pub mod state;
 pub mod view;
 
