@@ -1,8 +1,41 @@
-//! Conversions between Python objects and the `muon-adamw` core.
+//! Conversions between Python objects and the `muon-adamw` core. `_core.pyi` describes the module.
 
+mod checkpoint;
+mod cpu;
+mod dlpack;
+mod errors;
+mod layouts;
+mod options;
+mod tensors;
+mod threads;
+mod values;
+
+use muon_adamw::state;
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.py().import("torch")?;
+    threads::find_openmp();
+
+    module.add_class::<options::PyOptions>()?;
+    module.add_class::<options::PyGeometry>()?;
+    module.add_class::<tensors::Tensors>()?;
+    module.add_class::<cpu::Jobs>()?;
+    module.add_class::<cpu::PyCpu>()?;
+    module.add_function(wrap_pyfunction!(cpu::peaks, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::check_checkpoint, module)?)?;
+    module.add_function(wrap_pyfunction!(layouts::is_dense, module)?)?;
+    module.add_function(wrap_pyfunction!(layouts::may_overlap_itself, module)?)?;
+    module.add_function(wrap_pyfunction!(layouts::find_overlap, module)?)?;
+
+    module.add("FORMAT_KEY", muon_adamw::checkpoint::FORMAT_KEY)?;
+    module.add("FORMAT_VERSION", muon_adamw::checkpoint::FORMAT_VERSION)?;
+    module.add("MOMENTUM", state::MOMENTUM)?;
+    module.add("ROW_MOMENT", state::ROW_MOMENT)?;
+    module.add("MASTER", state::MASTER)?;
+    module.add("COUNTERS", state::COUNTERS)?;
+    module.add("MOST_SKIPS_IN_A_ROW", state::MOST_SKIPS_IN_A_ROW)?;
+    module.add("NORMUON_EPS", muon_adamw::cpu::NORMUON_EPS)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

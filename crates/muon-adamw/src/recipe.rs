@@ -11,6 +11,9 @@ use crate::options::{Dtype, Options, Triple};
 const SAFE_GROWTH: f64 = 64.0;
 /// What int16 bears if the matrix has many directions that matter. Five default steps make 485.
 const HIGH_RANK_GROWTH: f64 = 500.0;
+/// Over all runs, 16-bit rounding noise in a null space stays below the real directions up to
+/// this growth. Seven default steps make 5,753.
+const SIXTEEN_BIT_GROWTH: f64 = 6000.0;
 /// Q is never corrected within a run, so errors also add up with its length.
 const LONGEST_RUN: usize = 5;
 
@@ -98,6 +101,13 @@ impl Shortcut {
     }
 }
 
+/// The least precision that a back end may work in. It is `ns_dtype`, unless so many steps are
+/// taken that 16 bits would give mostly noise.
+pub fn least_precision(options: &Options) -> Dtype {
+    let table = options.ns_coefficients.table(options.ns_steps);
+    if growth(&table) <= SIXTEEN_BIT_GROWTH { options.ns_dtype } else { options.ns_dtype.widened() }
+}
+
 /// How a back end multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Arithmetic {
@@ -107,14 +117,6 @@ pub enum Arithmetic {
     Triangular,
     /// A library's general products, in this type.
     General(Dtype),
-}
-
-impl Arithmetic {
-    /// The arithmetic of a framework's products on a device with or without fast float16.
-    /// bfloat16 itself is never used: it is no faster than float16 and eight times as coarse.
-    pub fn general(least: Dtype, fast_float16: bool) -> Self {
-        Self::General(if fast_float16 { least.max(Dtype::Float16) } else { least.widened() })
-    }
 }
 
 /// The whole iteration for matrices of one shape.

@@ -37,6 +37,14 @@ macro_rules! options {
                 [$((stringify!($name).into(), self.$name.to_value())),+].into()
             }
 
+            /// One option, untyped.
+            pub fn get(&self, name: &str) -> Option<Value> {
+                match name {
+                    $(stringify!($name) => Some(self.$name.to_value()),)+
+                    _ => None,
+                }
+            }
+
             fn set(&mut self, name: &str, value: &Value, faults: &mut Vec<String>) {
                 match name {
                     $(stringify!($name) => match Setting::from_value(value) {
@@ -56,6 +64,10 @@ macro_rules! options {
         }
     };
 }
+
+/// PyTorch's cyclic schedulers leave this key in a group, and cycle only `betas`. Muon's momentum
+/// then follows `betas[0]`.
+pub const CYCLE_MARK: &str = "max_momentum";
 
 const FLAG: &str = "True or False";
 const NOT_NEGATIVE: &str = "a finite number of at least 0";
@@ -144,27 +156,18 @@ fn refusal(name: &str, value: &Value, accepted: &str) -> String {
 impl Options {
     /// Reads and checks a group's entries, and reports every fault at once. Options that are
     /// absent take their defaults, and other entries are passed over.
-    pub fn parse<'a>(entries: impl IntoIterator<Item = (&'a str, &'a Value)>) -> Result<Self> {
+    pub fn from_settings(settings: &Settings) -> Result<Self> {
         let (mut options, mut faults) = (Self::default(), Vec::new());
-        let (mut has_algorithm, mut cycles_momentum) = (false, false);
-        for (name, value) in entries {
+        for (name, value) in settings {
             options.set(name, value, &mut faults);
-            has_algorithm |= name == "algorithm";
-            cycles_momentum |= name == "max_momentum";
         }
-        if !has_algorithm {
+        if !settings.contains_key("algorithm") {
             faults.push("algorithm is missing: add algorithm='muon' or algorithm='adamw'".into());
         }
-        // PyTorch's cyclic schedulers leave this mark, and write only to `betas`.
-        if cycles_momentum && fraction(&options.betas[0]) {
+        if settings.contains_key(CYCLE_MARK) && fraction(&options.betas[0]) {
             options.momentum = options.betas[0];
         }
         options.check_after(faults).map(|()| options)
-    }
-
-    /// [`Options::parse`] for a map.
-    pub fn from_settings(settings: &Settings) -> Result<Self> {
-        Self::parse(settings.iter().map(|(name, value)| (name.as_str(), value)))
     }
 
     /// Checks that every option is in range, and reports every fault at once.

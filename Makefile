@@ -1,0 +1,37 @@
+# Every target sets up what it needs in .venv. It takes only Python 3.10+, Rust and make.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PYO3_PYTHON := $(BIN)/python
+
+.PHONY: demo test lint benchmark build
+
+demo: build
+	$(BIN)/muon-adamw train
+
+test: lint build
+	cargo test --workspace --release
+	$(BIN)/pytest
+
+lint: $(VENV)/test.done
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+benchmark: $(VENV)/benchmark.done build
+	$(BIN)/python -m benchmarks.step $(ARGS)
+
+build: $(VENV)/build.done
+	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --quiet
+
+$(VENV)/pip.done:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	touch $@
+
+$(VENV)/%.done: pyproject.toml $(VENV)/pip.done
+	$(BIN)/python -m pip install --quiet --group $*
+	touch $@

@@ -1,0 +1,143 @@
+//! The native CPU back end.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use muon_adamw::cpu::{self, Cpu, InstructionSet, Movement, MuonJob};
+use muon_adamw::options::Options;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::errors::exception;
+use crate::options::PyOptions;
+use crate::tensors::Tensors;
+use crate::threads::TorchThreads;
+
+/// Runs `work` without the GIL. A panic becomes an ordinary exception.
+fn detached<R: Send>(py: Python<'_>, work: impl FnOnce() -> R + Send) -> PyResult<R> {
+    py.detach(|| catch_unwind(AssertUnwindSafe(work)).ok())
+        .ok_or_else(|| PyRuntimeError::new_err("muon-adamw failed inside; please report this"))
+}
+
+/// The Muon work on some parameters of one group. Without `momenta`, the inputs are finished
+/// directions and the outputs receive the updates.
+#[pyclass(frozen, module = "muon_adamw._core")]
+pub struct Jobs {
+    options: Options,
+    inputs: Py<Tensors>,
+    outputs: Py<Tensors>,
+    momenta: Option<Py<Tensors>>,
+    row_moments: Option<Py<Tensors>>,
+}
+
+#[pymethods]
+impl Jobs {
+    #[new]
+    fn new(
+        options: &PyOptions,
+        inputs: Py<Tensors>,
+        outputs: Py<Tensors>,
+        momenta: Option<Py<Tensors>>,
+        row_moments: Option<Py<Tensors>>,
+    ) -> PyResult<Self> {
+        let jobs = Self { options: options.0.clone(), inputs, outputs, momenta, row_moments };
+        let lists = jobs.momenta.iter().chain(&jobs.row_moments).chain([&jobs.outputs]);
+        if lists.map(|list| list.get().views().len()).any(|length| length != jobs.len()) {
+            return Err(PyValueError::new_err("the lists of tensors differ in length"));
+        }
+        Ok(jobs)
+    }
+}
+
+impl Jobs {
+    fn len(&self) -> usize {
+        self.inputs.get().views().len()
+    }
+
+    fn label(&self, py: Python<'_>, index: usize) -> String {
+        self.outputs.get().label(py, index)
+    }
+
+    fn job(&self, py: Python<'_>, index: usize) -> PyResult<MuonJob<'_>> {
+        let [momentum, row_moment] = [&self.momenta, &self.row_moments]
+            .map(|list| list.as_ref().map(|list| list.get().writable(py, index)).transpose());
+        let input = self.inputs.get().views()[index].clone();
+        let output = self.outputs.get().writable(py, index)?;
+        match momentum? {
+            Some(momentum) => MuonJob::step(&self.options, output, input, momentum, row_moment?),
+            None => MuonJob::orthogonalize(&self.options, input, output, row_moment?),
+        }
+        .map_err(|error| PyValueError::new_err(format!("{}: {error}", self.label(py, index))))
+    }
+}
+
+#[pyclass(name = "Cpu", module = "muon_adamw._core")]
+pub struct PyCpu(Cpu);
+
+#[pymethods]
+impl PyCpu {
+    #[new]
+    fn new() -> PyResult<Self> {
+        Cpu::new().map(Self).map_err(exception)
+    }
+
+    #[staticmethod]
+    fn instruction_sets() -> Vec<&'static str> {
+        InstructionSet::available().into_iter().map(InstructionSet::name).collect()
+    }
+
+    #[getter]
+    fn instruction_set(&self) -> &'static str {
+        self.0.instruction_set().name()
+    }
+
+    #[getter]
+    fn scratch_bytes(&self) -> usize {
+        self.0.scratch_bytes()
+    }
+
+    /// Checks all jobs, then runs them. Returns ‖ΔW‖² and ‖W‖² for each list, or zeros.
+    fn run(
+        &mut self,
+        py: Python<'_>,
+        lists: Vec<Py<Jobs>>,
+        measure: bool,
+        threads: usize,
+    ) -> PyResult<Vec<(f64, f64)>> {
+        let places = || {
+            lists
+                .iter()
+                .map(Py::get)
+                .flat_map(|list| (0..list.len()).map(move |index| (list, index)))
+        };
+        let mut jobs = Vec::with_capacity(lists.iter().map(|list| list.get().len()).sum());
+        for (list, index) in places() {
+            jobs.push(list.job(py, index)?);
+        }
+        if let Some(pair) = MuonJob::find_conflict(&jobs) {
+            let label = |job| {
+                places().nth(job).map(|(list, index)| list.label(py, index)).unwrap_or_default()
+            };
+            let [first, second] = <[usize; 2]>::from(pair).map(label);
+            return Err(PyValueError::new_err(format!(
+                "a tensor of {first} shares memory with one of {second}; weights, gradients and \
+                 state each need their own, so clone one of them"
+            )));
+        }
+        let moved = detached(py, || self.0.run(&mut jobs, measure, &TorchThreads(threads)))?;
+        let mut moved = moved.map_err(exception)?.into_iter();
+        let total = |list: &Py<Jobs>| {
+            let mut total = Movement::default();
+            moved.by_ref().take(list.get().len()).for_each(|movement| total += movement);
+            (total.change_squared, total.weight_squared)
+        };
+        Ok(lists.iter().map(total).collect())
+    }
+}
+
+/// The largest magnitude in each tensor of each list, with infinity for NaN.
+#[pyfunction]
+pub fn peaks(py: Python<'_>, lists: Vec<Py<Tensors>>, threads: usize) -> PyResult<Vec<Vec<f64>>> {
+    let views: Vec<_> = lists.iter().flat_map(|list| list.get().views()).collect();
+    let mut peaks = detached(py, || cpu::peaks(&views, &TorchThreads(threads)))?.into_iter();
+    Ok(lists.iter().map(|list| peaks.by_ref().take(list.get().views().len()).collect()).collect())
+}

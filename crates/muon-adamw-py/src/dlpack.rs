@@ -1,0 +1,90 @@
+//! Reads a tensor's address, type and strides in one call, through DLPack's C exchange API.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use muon_adamw::layout::{Axis, Layout};
+use muon_adamw::options::Dtype;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+const MAJOR_VERSION: u32 = 1;
+const DEVICE_CPU: i32 = 1;
+const CODE_FLOAT: u8 = 2;
+const CODE_BFLOAT: u8 = 4;
+
+#[repr(C)]
+struct DlTensor {
+    data: *mut u8,
+    device_type: i32,
+    device_id: i32,
+    rank: i32,
+    type_code: u8,
+    type_bits: u8,
+    type_lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+type Describe = unsafe extern "C" fn(*mut c_void, *mut DlTensor) -> c_int;
+
+/// The start of `DLPackExchangeAPI`.
+#[repr(C)]
+struct ExchangeApi {
+    version: [u32; 2],
+    unused: [*const c_void; 4],
+    describe: Option<Describe>,
+}
+
+/// The function that describes tensors of one class.
+#[derive(Clone, Copy)]
+pub struct Exchange(Describe);
+
+impl Exchange {
+    pub fn of(class: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
+        let api = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<ExchangeApi>();
+        // SAFETY: a capsule of this name starts with the version, which fixes the rest.
+        let describe =
+            unsafe { ((*api.as_ptr()).version[0] == MAJOR_VERSION).then(|| api.as_ref().describe) };
+        let unknown = "this PyTorch has a DLPack version that muon-adamw lacks; upgrade muon-adamw";
+        describe.flatten().map(Self).ok_or_else(|| PyRuntimeError::new_err(unknown))
+    }
+
+    /// The first element, type and layout. `None` unless it is a dense float tensor on the CPU.
+    ///
+    /// # Safety
+    /// `tensor` must be an instance of the class.
+    pub unsafe fn describe(self, tensor: &Bound<'_, PyAny>) -> Option<(*mut u8, Dtype, Layout)> {
+        let mut described = MaybeUninit::uninit();
+        // SAFETY: the caller's promise, and the thread is attached to Python.
+        if unsafe { self.0(tensor.as_ptr().cast(), described.as_mut_ptr()) } != 0 {
+            PyErr::take(tensor.py());
+            return None;
+        }
+        // SAFETY: success fills it in.
+        let described: DlTensor = unsafe { described.assume_init() };
+        let dtype = match (
+            described.device_type,
+            described.type_code,
+            described.type_bits,
+            described.type_lanes,
+        ) {
+            (DEVICE_CPU, CODE_BFLOAT, 16, 1) => Dtype::BFloat16,
+            (DEVICE_CPU, CODE_FLOAT, 16, 1) => Dtype::Float16,
+            (DEVICE_CPU, CODE_FLOAT, 32, 1) => Dtype::Float32,
+            (DEVICE_CPU, CODE_FLOAT, 64, 1) => Dtype::Float64,
+            _ => return None,
+        };
+        let axes = (0..usize::try_from(described.rank).ok()?).map(|axis| {
+            // SAFETY: both arrays have `rank` entries, and no Python code has run since the call.
+            let (size, stride) =
+                unsafe { (*described.shape.add(axis), *described.strides.add(axis)) };
+            Some(Axis { size: size.try_into().ok()?, stride: stride.try_into().ok()? })
+        });
+        let first = described.data.wrapping_add(described.byte_offset.try_into().ok()?);
+        Some((first, dtype, Layout(axes.collect::<Option<_>>()?)))
+    }
+}

@@ -1,0 +1,116 @@
+//! A group's checked options, and what follows from them.
+
+use muon_adamw::geometry::Geometry;
+use muon_adamw::options::{self, Dtype, Options};
+use muon_adamw::plan::{self, Limits, Member};
+use muon_adamw::recipe::{Arithmetic, Product, Recipe, least_precision};
+use muon_adamw::state;
+use pyo3::exceptions::{PyAttributeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::errors::exception;
+use crate::values::{settings, to_python};
+
+/// (target, left, right, α, β, γ).
+type ProductTuple = (usize, usize, usize, f64, f64, f64);
+
+fn dtype(name: &str) -> PyResult<Dtype> {
+    Dtype::from_name(name).ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
+}
+
+pub fn is_read_by_options(key: &str) -> bool {
+    Options::NAMES.contains(&key) || key == options::CYCLE_MARK
+}
+
+#[pyclass(frozen, name = "Options", module = "muon_adamw._core")]
+pub struct PyOptions(pub Options);
+
+#[pymethods]
+impl PyOptions {
+    #[new]
+    fn new(group: &Bound<'_, PyDict>) -> PyResult<Self> {
+        Options::from_settings(&settings(group, is_read_by_options)?).map(Self).map_err(exception)
+    }
+
+    fn __getattr__<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.0.get(name).ok_or_else(|| PyAttributeError::new_err(name.to_owned()))?)
+    }
+
+    #[staticmethod]
+    fn defaults(py: Python<'_>) -> PyResult<Vec<(String, Bound<'_, PyAny>)>> {
+        let defaults = Options::default().settings().into_iter();
+        defaults.map(|(name, value)| Ok((name, to_python(py, &value)?))).collect()
+    }
+
+    #[staticmethod]
+    fn mistaken_name(key: &str) -> Option<String> {
+        options::mistaken_name(key)
+    }
+
+    fn gradient_limit(&self, parameter: &str) -> PyResult<f64> {
+        Ok(self.0.gradient_limit(dtype(parameter)?))
+    }
+
+    fn state_entries(&self, shape: Vec<usize>) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
+        let entries = state::entries(&self.0, &shape).map_err(exception)?;
+        Ok(entries.into_iter().map(|entry| (entry.name, entry.shape)).collect())
+    }
+
+    fn geometry(&self, shape: Vec<usize>) -> PyResult<PyGeometry> {
+        let geometry = Geometry::new(&shape, &self.0).map_err(exception)?;
+        let Geometry { transposed, count, repeats, period, columns, .. } = geometry;
+        let scale = |rows| self.0.lr_scale.factor(repeats * rows, columns);
+        let parts = geometry.parts.iter().map(|part| (part.start, part.size, scale(part.size)));
+        Ok(PyGeometry {
+            transposed,
+            view: (count, repeats, period, columns),
+            parts: parts.collect(),
+        })
+    }
+
+    fn coefficient_table(&self) -> (f64, Vec<(f64, f64, f64)>) {
+        let table = self.0.ns_coefficients.table(self.0.ns_steps);
+        (self.0.ns_coefficients.norm_margin(), table.into_iter().map(Into::into).collect())
+    }
+
+    fn working_dtype(&self, fast_float16: bool) -> &'static str {
+        least_precision(&self.0).working(fast_float16).name()
+    }
+
+    fn runs(
+        &self,
+        working: &str,
+        short: usize,
+        long: usize,
+    ) -> PyResult<Vec<(f64, Vec<ProductTuple>)>> {
+        let recipe = Recipe::new(&self.0, Arithmetic::General(dtype(working)?), short, long);
+        let tuple = |&Product { target, left, right, alpha, beta, gamma }: &Product| {
+            (target as usize, left as usize, right as usize, alpha, beta, gamma)
+        };
+        Ok(recipe
+            .runs
+            .iter()
+            .map(|run| (run.growth, run.products.iter().map(tuple).collect()))
+            .collect())
+    }
+
+    fn scratch_bytes(&self, shape: Vec<usize>, state: &str, working: &str) -> PyResult<usize> {
+        let geometry = Geometry::new(&shape, &self.0).map_err(exception)?;
+        Ok(plan::stacked_scratch_bytes(&geometry, dtype(state)?, dtype(working)?))
+    }
+
+    fn batches(&self, members: Vec<(usize, usize, bool)>) -> Vec<(Vec<usize>, usize)> {
+        let member = |(bucket, scratch_bytes, active)| Member { bucket, scratch_bytes, active };
+        let members: Vec<Member> = members.into_iter().map(member).collect();
+        let batches = plan::batches(&members, Limits::of(&self.0));
+        batches.into_iter().map(|batch| (batch.members, batch.padded_size)).collect()
+    }
+}
+
+#[pyclass(frozen, get_all, name = "Geometry", module = "muon_adamw._core")]
+pub struct PyGeometry {
+    transposed: bool,
+    view: (usize, usize, usize, usize),
+    parts: Vec<(usize, usize, f64)>,
+}

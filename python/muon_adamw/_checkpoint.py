@@ -1,0 +1,83 @@
+"""Makes checkpoints safe to load with `weights_only=True`, and readies them for loading."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from . import _core
+from ._groups import Group, read_options
+from ._tensors import storage_fault, widened
+from ._work import State, new_state
+
+
+def without_numpy(value: Any) -> Any:
+    """Schedules often leave NumPy numbers in a group, which `torch.load` refuses by default."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value
+
+
+def prepare_load(
+    groups: list[Group], checkpoint: Any, keep_execution_options: bool
+) -> tuple[list[Group], dict[Tensor, State]]:
+    """The checkpoint's groups and a copy of its state, checked against the live groups."""
+    try:
+        saved_groups, saved_state = checkpoint["param_groups"], checkpoint["state"]
+        saved = [(dict(group), _describe_saved(group, saved_state)) for group in saved_groups]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            "this is not a whole MuonAdamW checkpoint; pass what state_dict() returned. For "
+            "another optimizer's, load it there and call adopt_state(that_optimizer)"
+        ) from error
+    options = [read_options(index, group) for index, group in enumerate(groups)]
+    live = [(each, _describe_live(group)) for each, group in zip(options, groups, strict=True)]
+    kept = _core.check_checkpoint(live, saved, keep_execution_options)
+
+    merged, state = [], {}
+    for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
+        label = {"name": ours["name"]} if "name" in ours else {}
+        merged.append(label | dict(theirs) | {name: ours[name] for name in kept[index]})
+        loaded_options = read_options(index, merged[-1])
+        for parameter, key in zip(ours["params"], theirs["params"], strict=True):
+            if entries := saved_state.get(key):
+                state[parameter] = _conform(parameter, entries, loaded_options)
+    return merged, state
+
+
+def _names(group: Group) -> Sequence[str | None]:
+    names = group.get("param_names") or ()
+    return [str(name) for name in names] or [None] * len(group["params"])
+
+
+def _describe_live(group: Group) -> list[tuple[str | None, Sequence[int]]]:
+    return [(name, p.shape) for name, p in zip(_names(group), group["params"], strict=True)]
+
+
+def _describe_saved(
+    group: Group, state: Mapping[Any, State]
+) -> list[tuple[str | None, dict[str, Sequence[int] | None]]]:
+    def shape(value: object) -> Sequence[int] | None:
+        usable = isinstance(value, Tensor) and not (storage_fault(value) or value.is_meta)
+        return value.shape if usable and isinstance(value, Tensor) else None
+
+    return [
+        (name, {str(entry): shape(value) for entry, value in state.get(key, {}).items()})
+        for name, key in zip(_names(group), group["params"], strict=True)
+    ]
+
+
+def _conform(parameter: Tensor, saved: State, options: _core.Options) -> State:
+    """Copies state to the parameter's device and layout. It never passes through half precision."""
+    shapes = dict(options.state_entries(parameter.shape)) | {_core.MASTER: list(parameter.shape)}
+    return {
+        name: new_state(parameter, name, shapes[name]).copy_(value.detach())
+        if name in shapes
+        else deepcopy(value)
+        for name, value in saved.items()
+        if name != _core.MASTER or parameter.dtype != widened(parameter.dtype)
+    }

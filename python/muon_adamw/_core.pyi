@@ -1,0 +1,76 @@
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+from torch import Tensor
+
+__version__: str
+FORMAT_KEY: str
+FORMAT_VERSION: int
+MOMENTUM: str
+ROW_MOMENT: str
+MASTER: str
+COUNTERS: list[str]
+MOST_SKIPS_IN_A_ROW: int
+NORMUON_EPS: float
+
+@final
+class Geometry:
+    transposed: bool
+    view: tuple[int, int, int, int]  # count, repeats, period, columns
+    parts: list[tuple[int, int, float]]  # start and size within the period, scale
+
+@final
+class Options:
+    """A group's checked options. Each is an attribute; types are given by name."""
+
+    def __init__(self, group: dict[str, Any]) -> None: ...
+    def __getattr__(self, name: str) -> Any: ...
+    @staticmethod
+    def defaults() -> list[tuple[str, Any]]: ...
+    @staticmethod
+    def mistaken_name(key: str) -> str | None: ...
+    def gradient_limit(self, parameter: str) -> float: ...
+    def state_entries(self, shape: Sequence[int]) -> list[tuple[str, list[int]]]: ...
+    def geometry(self, shape: Sequence[int]) -> Geometry: ...
+    def coefficient_table(self) -> tuple[float, list[tuple[float, float, float]]]: ...
+    def working_dtype(self, fast_float16: bool) -> str: ...
+    def runs(
+        self, working: str, short: int, long: int
+    ) -> list[tuple[float, list[tuple[int, int, int, float, float, float]]]]: ...
+    def scratch_bytes(self, shape: Sequence[int], state: str, working: str) -> int: ...
+    def batches(self, members: list[tuple[int, int, bool]]) -> list[tuple[list[int], int]]: ...
+
+@final
+class Tensors:
+    def __init__(self, tensors: list[Tensor], role: str, label: Callable[[int], str]) -> None: ...
+
+@final
+class Jobs:
+    def __init__(
+        self,
+        options: Options,
+        inputs: Tensors,
+        outputs: Tensors,
+        momenta: Tensors | None,
+        row_moments: Tensors | None,
+    ) -> None: ...
+
+@final
+class Cpu:
+    instruction_set: str
+    scratch_bytes: int
+    @staticmethod
+    def instruction_sets() -> list[str]: ...
+    def run(self, lists: list[Jobs], measure: bool, threads: int) -> list[tuple[float, float]]: ...
+
+def peaks(lists: list[Tensors], threads: int) -> list[list[float]]: ...
+def check_checkpoint(
+    live: list[tuple[Options, list[tuple[str | None, Sequence[int]]]]],
+    saved: list[tuple[dict[str, Any], list[tuple[str | None, dict[str, Sequence[int] | None]]]]],
+    keep_execution_options: bool,
+) -> list[list[str]]: ...
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool: ...
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool: ...
+def find_overlap(
+    tensors: list[tuple[int, int, Sequence[int], Sequence[int]]],
+) -> tuple[int, int] | None: ...

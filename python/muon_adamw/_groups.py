@@ -1,0 +1,128 @@
+"""Builds parameter groups, and refuses those that could not be stepped correctly."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._tensors import FLOATS, owns_memory, storage_fault, widened
+
+Group = dict[str, Any]
+
+
+def build_defaults(keywords: dict[str, Any]) -> Group:
+    """Every group option: the constructor's keywords over the core's defaults."""
+    defaults = dict(_core.Options.defaults())
+    del defaults["algorithm"]
+    defaults["ns_dtype"] = FLOATS[defaults["ns_dtype"]]
+    for key in keywords.keys() - defaults.keys():
+        if key == "algorithm":
+            raise TypeError("algorithm has no default; give it in each parameter group")
+        raise TypeError(_core.Options.mistaken_name(key) or f"{key} is not an option of MuonAdamW")
+    defaults.update(keywords)
+    _core.Options(defaults | {"algorithm": "adamw"})
+    return defaults
+
+
+def group_label(index: int, group: Group) -> str:
+    return f"group {index} ({group['name']!r})" if "name" in group else f"group {index}"
+
+
+def parameter_label(index: int, group: Group, position: int) -> str:
+    names = group.get("param_names", ())
+    name = repr(names[position]) if position < len(names) else position
+    return f"{group_label(index, group)}, parameter {name}"
+
+
+def read_options(index: int, group: Group) -> _core.Options:
+    """The group's options as they are now."""
+    # Reading a rate from a device would wait for it. Back ends use that tensor where it is.
+    on_device = isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu and lr.numel() == 1
+    try:
+        return _core.Options(group | {"lr": 0.0} if on_device else group)
+    except ValueError as error:
+        raise ValueError(f"{group_label(index, group)}: {error}") from None
+
+
+def build_group(index: int, given: Group, defaults: Group) -> Group:
+    """A complete and checked group. `given` is not changed."""
+    if not isinstance(given, dict) or "params" not in given:
+        raise TypeError(f"group {index} must be a dict with 'params' and 'algorithm'")
+    label = group_label(index, given)
+    if "algorithm" not in given:
+        raise ValueError(
+            f"{label} has no algorithm; pass groups like {{'params': ..., 'algorithm': 'muon'}} "
+            "or 'adamw', or let MuonAdamW.from_model(model) route the parameters"
+        )
+    if mistakes := [text for key in given if (text := _core.Options.mistaken_name(str(key)))]:
+        raise ValueError(f"{label}: {'; '.join(mistakes)}")
+
+    group = (
+        dict.fromkeys(_core.COUNTERS, 0) | defaults | given | _read_params(label, given["params"])
+    )
+    group[_core.FORMAT_KEY] = _core.FORMAT_VERSION
+    options = read_options(index, group)
+    for position, parameter in enumerate(group["params"]):
+        try:
+            check_parameter(parameter, options)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{parameter_label(index, group, position)}: {error}") from None
+    return group
+
+
+def _read_params(label: str, params: Any) -> Group:
+    if isinstance(params, set | frozenset):
+        raise TypeError(f"{label}: a set has no order for checkpoints to rely on; use a list")
+    entries = [params] if isinstance(params, Tensor) else list(params)
+    named = [entry for entry in entries if isinstance(entry, tuple) and len(entry) == 2]
+    if not named:
+        return {"params": entries}
+    if len(named) < len(entries):
+        raise ValueError(f"{label}: only some parameters have names; name all of them or none")
+    return {"params": [tensor for _, tensor in named], "param_names": [name for name, _ in named]}
+
+
+def check_parameter(parameter: object, options: _core.Options) -> None:
+    if not isinstance(parameter, Tensor):
+        raise TypeError(f"it is a {type(parameter).__name__}; pass tensors")
+    if torch.nn.parameter.is_lazy(parameter):
+        raise ValueError("it is lazy and has no shape yet; run one forward pass first")
+    if fault := storage_fault(parameter):
+        raise ValueError(f"it {fault}")
+    if not (parameter.is_leaf or parameter.retains_grad):
+        raise ValueError("it is not a leaf, so it gets no gradient; pass the tensor it came from")
+    if parameter.dtype != widened(parameter.dtype) and not options.master_weights:
+        raise ValueError(
+            f"it is {parameter.dtype}, in which small updates round away; pass "
+            "master_weights=True, or convert the model to float32"
+        )
+    if _core.may_overlap_itself(parameter.shape, parameter.stride()):
+        raise ValueError("its elements share memory, as after expand(); use a clone of it")
+    options.state_entries(parameter.shape)
+
+
+def check_distinct(groups: list[Group]) -> None:
+    """Refuses parameters that would be updated twice."""
+
+    def refuse(places: list[tuple[int, int]], problem: str) -> ValueError:
+        first, second = (parameter_label(index, groups[index], at) for index, at in places)
+        return ValueError(f"{first} and {second} {problem}")
+
+    seen: dict[int, tuple[int, int]] = {}
+    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for index, group in enumerate(groups):
+        for position, parameter in enumerate(group["params"]):
+            place = (index, position)
+            if (earlier := seen.setdefault(id(parameter), place)) != place:
+                raise refuse([earlier, place], "are the same tensor, given twice; list it once")
+            if owns_memory(type(parameter)) and not parameter.is_meta and parameter.data_ptr():
+                by_device[parameter.device].append(parameter)
+    for tensors in by_device.values():
+        regions = [(t.data_ptr(), t.element_size(), t.shape, t.stride()) for t in tensors]
+        if pair := _core.find_overlap(list(regions)):
+            raise refuse(
+                [seen[id(tensors[at])] for at in pair],
+                "share memory, which would be updated twice; make them one Parameter, or clone",
+            )

@@ -1,0 +1,44 @@
+"""Small facts about tensors and their types."""
+
+import torch
+from torch import Tensor
+
+FLOATS = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+NAMES = {dtype: name for name, dtype in FLOATS.items()}
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The type of the state of a parameter of this type."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def owns_memory(kind: type[Tensor]) -> bool:
+    """Whether such a tensor's storage holds its values. A wrapper's, like DTensor's, does not."""
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether native code can work on this tensor in place."""
+    return tensor.is_cpu and owns_memory(type(tensor))
+
+
+def storage_fault(tensor: Tensor) -> str | None:
+    """Why this is no dense, real, floating-point tensor, if it is not."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return f"is not dense ({'nested' if tensor.is_nested else tensor.layout}); make it dense"
+    if tensor.dtype not in NAMES:
+        return f"has dtype {tensor.dtype}; use float32, float64, bfloat16 or float16"
+    return None
+
+
+def squared_norm(tensors: list[Tensor]) -> Tensor:
+    """Σ‖t‖², on the tensors' device."""
+    if tensors[0].is_cpu:  # Its norm kernel sums in one long chain, which loses digits.
+        flat = [tensor.reshape(-1) for tensor in tensors]
+        return torch.stack([vector.dot(vector) for vector in flat]).sum()
+    return torch.stack(torch._foreach_norm(tensors)).square().sum()

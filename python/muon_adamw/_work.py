@@ -1,0 +1,190 @@
+"""Gathers what a step will work on, and checks it. Nothing here changes the optimizer."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._groups import Group, check_parameter, parameter_label, read_options
+from ._tensors import on_host, storage_fault, widened
+
+State = dict[str, Any]
+
+
+class Movement(NamedTuple):
+    """‖ΔW‖² and ‖W‖² of some weights. Tensors stay on their device until a report reads them."""
+
+    change: Tensor | float
+    weight: Tensor | float
+
+
+@dataclass
+class Work:
+    """The active parameters of one group that have one class, device and type."""
+
+    index: int
+    group: Group
+    options: _core.Options
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[State]
+    """New and completed states are copies, which `commit_state` hands to the optimizer."""
+    has_new_state: bool = False
+
+    def label(self, at: int) -> str:
+        position = [id(p) for p in self.group["params"]].index(id(self.params[at]))
+        return parameter_label(self.index, self.group, position)
+
+    @cached_property
+    def on_host(self) -> bool:
+        return on_host(self.params[0])
+
+    @cached_property
+    def state_dtype(self) -> torch.dtype:
+        return widened(self.params[0].dtype)
+
+    @property
+    def has_masters(self) -> bool:
+        return self.params[0].dtype != self.state_dtype
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        """What the update is applied to."""
+        return self.state(_core.MASTER) if self.has_masters else self.params
+
+    @cached_property
+    def lr(self) -> Tensor | float:
+        """A number, unless the user keeps the rate on the device."""
+        lr = self.group["lr"]
+        if isinstance(lr, Tensor) and not (lr.is_cpu or self.on_host):
+            return lr.detach().to(self.params[0].device, self.state_dtype).reshape(())
+        return float(self.options.lr)
+
+    @cached_property
+    def host_grads(self) -> _core.Tensors:
+        try:
+            return self.views(self.grads, "gradient")
+        except ValueError:  # Rare enough not to look for beforehand: a lazily negated gradient.
+            return self.views([grad.resolve_neg() for grad in self.grads], "gradient")
+
+    def state(self, name: str) -> list[Tensor]:
+        return [state[name] for state in self.states]
+
+    def views(self, tensors: list[Tensor], role: str) -> _core.Tensors:
+        """Checks host tensors against their storage."""
+        # A bound method would tie this object into a cycle, and keep the gradients alive.
+        twin = Work(self.index, self.group, self.options, self.params, [], [])
+        return _core.Tensors(tensors, role, twin.label)
+
+    def commit_state(self, state: dict[Tensor, State]) -> None:
+        if self.has_new_state:
+            for parameter, entries in zip(self.params, self.states, strict=True):
+                state.setdefault(parameter, {}).update(entries)
+
+
+def gather(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Work]:
+    for index, group in enumerate(groups):
+        options = read_options(index, group)
+        kinds: dict[object, list[Tensor]] = defaultdict(list)
+        for p in group["params"]:
+            if p.grad is not None:
+                kinds[type(p), p.device, p.dtype].append(p)
+        for params in kinds.values():
+            grads: list[Any] = [p.grad for p in params]
+            work = Work(index, group, options, params, grads, [state.get(p, {}) for p in params])
+            if work.on_host and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
+                work.options = read_options(index, group | {"lr": lr.item()})
+            _refuse_sparse_gradients(work)
+            _complete_states(work)
+            yield work
+
+
+def _refuse_sparse_gradients(work: Work) -> None:
+    for at, grad in enumerate(work.grads):
+        if grad.layout is not torch.strided:
+            raise RuntimeError(
+                f"{work.label(at)} has a sparse gradient, which MuonAdamW does not support; build "
+                "its module with sparse=False, or give it to torch.optim.SparseAdam"
+            )
+
+
+def _entries(work: Work, at: int) -> dict[str, list[int]]:
+    """The shape of each state tensor of a parameter, which users may have changed meanwhile."""
+    parameter = work.params[at]
+    try:
+        check_parameter(parameter, work.options)
+    except ValueError as error:
+        raise ValueError(f"{work.label(at)}: {error}") from None
+    entries = dict(work.options.state_entries(parameter.shape))
+    return entries | {_core.MASTER: list(parameter.shape)} if work.has_masters else entries
+
+
+def _complete_states(work: Work) -> None:
+    names = _entries(work, 0).keys()
+    for at, state in enumerate(work.states):
+        if not names <= state.keys():
+            parameter, entries = work.params[at], _entries(work, at)
+            work.states[at] = state | {
+                name: parameter.detach().float()
+                if name == _core.MASTER
+                else new_state(parameter, name, shape).zero_()
+                for name, shape in entries.items()
+                if name not in state
+            }
+            work.has_new_state = True
+
+
+def new_state(parameter: Tensor, name: str, shape: list[int]) -> Tensor:
+    """Uninitialised state of the type, device and layout that a step expects."""
+    dtype = _state_dtype(parameter, name)
+    with torch.inference_mode(False):  # Later steps could not write to an inference tensor.
+        if name in ("step", _core.ROW_MOMENT):
+            return torch.empty(shape, dtype=dtype, device=parameter.device)
+        return torch.empty_like(parameter, dtype=dtype)
+
+
+def _state_dtype(parameter: Tensor, name: str) -> torch.dtype:
+    return torch.float32 if name == "step" else widened(parameter.dtype)
+
+
+def check_tensors(work: Work) -> None:
+    """Checks gradients and state against their parameters, for back ends that do not."""
+    known: dict[object, dict[str, list[int]]] = {}
+    for at, (p, grad, state) in enumerate(zip(work.params, work.grads, work.states, strict=True)):
+        shape, device = p.shape, p.device
+        if (layout := (shape, p.stride())) not in known:
+            known[layout] = _entries(work, at)
+        if storage_fault(grad) or grad.shape != shape or grad.device != device:
+            raise ValueError(
+                f"{work.label(at)}: its gradient is {_describe(grad)}, but the parameter is "
+                f"{_describe(p)}; compute the gradient anew"
+            )
+        for name, sizes in known[layout].items():
+            found, dtype = state[name], _state_dtype(p, name)
+            if not (
+                isinstance(found, Tensor)
+                and found.layout is torch.strided
+                and (found.dtype, found.device, list(found.shape)) == (dtype, device, sizes)
+                and (found.is_contiguous() or not _core.may_overlap_itself(sizes, found.stride()))
+            ):
+                raise ValueError(
+                    f"{work.label(at)}: its {name} is {_describe(found)}, but must be a dense "
+                    f"{dtype} of shape {tuple(sizes)} on {device}; after moving or casting a "
+                    "model, call optimizer.load_state_dict(optimizer.state_dict())"
+                )
+    if work.on_host:  # PyTorch's kernels trust a tensor to fit its storage.
+        work.views(work.params, "weight")
+        _ = work.host_grads
+        for name in next(iter(known.values())):
+            work.views(work.state(name), name)
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return f"a {type(value).__name__}"
+    return f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"

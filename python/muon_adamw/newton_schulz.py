@@ -1,0 +1,79 @@
+"""Newton-Schulz orthogonalisation as a function of its own."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from . import _core, backends
+from ._tensors import NAMES, on_host, storage_fault
+from .backends import native, operations
+
+_MOST_BYTES_KEPT = 1 << 28
+_per_thread = threading.local()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _orthogonalize(
+    matrix: Tensor, options: _core.Options, dtype: torch.dtype, compiled: bool
+) -> Tensor:
+    matrix = matrix.detach().resolve_neg()
+    if compiled or backends.choose(options, matrix) != "native":
+        if on_host(matrix):  # PyTorch trusts a tensor to fit its storage.
+            _core.Tensors([matrix], "data", lambda _: "matrix")
+        return operations.orthogonalize(matrix, options, compiled).to(dtype)
+    # Fresh scratch would cost a page fault for every few kilobytes, so a modest amount is kept.
+    cpu = vars(_per_thread).pop("cpu", None) or _core.Cpu()
+    result = torch.empty_like(matrix, dtype=dtype)
+    native.orthogonalize(cpu, options, [matrix], [result])
+    if cpu.scratch_bytes <= _MOST_BYTES_KEPT:
+        _per_thread.cpu = cpu
+    return result
+
+
+def zeropower_via_newton_schulz(
+    matrix: Tensor,
+    steps: int = 5,
+    eps: float = 1e-7,
+    dtype: torch.dtype = torch.bfloat16,
+    compiled: bool = False,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Pushes the singular values of each matrix in the last two axes to about 0.7 to 1.2.
+
+    Args:
+        matrix: A dense, real, nonempty tensor of rank two or more. It is not changed.
+        steps: The number of Newton-Schulz steps.
+        eps: Added to the Frobenius norm that each matrix is divided by.
+        dtype: The type of the result, and the least precision accepted.
+        compiled: Run the PyTorch operations as one Inductor graph.
+        backend: "auto", "native", "torch" or "plain".
+
+    Returns:
+        A tensor of the same shape, outside of autograd.
+    """
+    if not isinstance(matrix, Tensor):
+        raise TypeError(f"matrix is a {type(matrix).__name__}; pass a tensor")
+    if fault := storage_fault(matrix):
+        raise ValueError(f"matrix {fault}")
+    if matrix.ndim < 2 or not matrix.numel():
+        raise ValueError(
+            f"matrix has shape {tuple(matrix.shape)}; pass a nonempty one of two or more axes"
+        )
+    if not isinstance(dtype, torch.dtype) or dtype not in NAMES:
+        raise ValueError(
+            f"dtype={dtype!r} is invalid: use torch.bfloat16, float16, float32 or float64"
+        )
+    if compiled and backend == "native":
+        raise ValueError("compiled=True compiles PyTorch operations; use backend='auto' or 'torch'")
+    settings = {"ns_steps": steps, "ns_eps": eps, "ns_dtype": NAMES[dtype], "ns_backend": backend}
+    try:
+        options = _core.Options(
+            settings | {"algorithm": "muon", "lr_scale": "none", "muon_shape": tuple(matrix.shape)}
+        )
+    except ValueError as error:  # The arguments here are the options without their prefix.
+        raise ValueError(str(error).replace("ns_", "")) from None
+    backends.check_available(options, matrix)
+    result: Tensor = _orthogonalize(matrix, options, dtype, compiled)
+    return result

@@ -1,0 +1,171 @@
+"""The hybrid optimizer."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from . import _checkpoint, _core, _groups, _nonfinite
+from ._interrupts import deferred_interrupt
+from ._step import Step
+from ._work import Movement, State, gather
+from .report import Report, describe_group
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ._keywords import GroupOptions
+
+logger = logging.getLogger("muon_adamw")
+
+_DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
+_COPIED = ("on_nonfinite", "track_updates", "keep_execution_options", "_measure_next")
+
+
+class MuonAdamW(torch.optim.Optimizer):
+    """Muon for hidden matrices and AdamW for everything else, as one optimizer.
+
+    Most users want `MuonAdamW.from_model(model, lr=...)`, which builds the groups.
+
+    Args:
+        params: Parameter groups. Each says `"algorithm": "muon"` or `"adamw"`.
+        lr: The learning rate of both sides.
+        on_nonfinite: After a NaN or infinite gradient, "skip" the step, "raise", or "ignore" it.
+        track_updates: Measure ‖ΔW‖/‖W‖ at every step, for `report()`.
+        keep_execution_options: Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*`
+            when a checkpoint has others.
+        **options: Defaults for the groups. See docs/options.md.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[dict[str, Any]],
+        lr: float | Tensor = _DEFAULT_LR,
+        *,
+        on_nonfinite: Literal["skip", "raise", "ignore"] = "skip",
+        track_updates: bool = False,
+        keep_execution_options: bool = False,
+        **options: Unpack[GroupOptions],
+    ) -> None:
+        if on_nonfinite not in _nonfinite.POLICIES:
+            raise ValueError(
+                f"on_nonfinite={on_nonfinite!r} is invalid: use 'skip', 'raise' or 'ignore'"
+            )
+        if isinstance(params, torch.nn.Module):
+            raise TypeError("params is a model; use MuonAdamW.from_model(model)")
+        self.on_nonfinite = on_nonfinite
+        self.track_updates = track_updates
+        self.keep_execution_options = keep_execution_options
+        self._measure_next = False
+        super().__init__(params, _groups.build_defaults({"lr": lr, **options}))
+        if not any(group["params"] for group in self.param_groups):
+            raise ValueError("every group is empty; pass at least one parameter")
+        _groups.check_distinct(self.param_groups)
+        self._start()
+
+    def _start(self) -> None:
+        """Sets up what belongs to this object alone, and is neither copied nor saved."""
+        self._cpu = _core.Cpu()
+        self._stepping = threading.Lock()
+        self._movements: dict[int, list[Movement]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_cpu"):  # Loading a checkpoint comes through here too.
+            self._start()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, or refuses it and changes nothing."""
+        group = _groups.build_group(len(self.param_groups), param_group, self.defaults)
+        if hasattr(self, "_cpu"):  # The constructor checks all of its groups at once.
+            _groups.check_distinct([*self.param_groups, group])
+        self.param_groups.append(group)
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped because of a non-finite gradient."""
+        return _nonfinite.total(self.param_groups, "skipped_steps")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, or none. Returns the closure's value."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_exclusively()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_exclusively(self) -> None:
+        if not self._stepping.acquire(blocking=False):
+            raise RuntimeError("this optimizer is already in a step; step it from one thread")
+        try:
+            with torch.no_grad():
+                self._take_step()
+        finally:
+            self._stepping.release()
+
+    def _take_step(self) -> None:
+        step = Step(list(gather(self.param_groups, self.state)))
+        self._movements = {}
+        if not step.works:
+            return
+        if self.on_nonfinite != "ignore" and (spoiled := _nonfinite.find_spoiled(step.works)):
+            culprits = [(work.index, work.label(at)) for work, at in spoiled]
+            _nonfinite.skip_step(self.param_groups, culprits, self.on_nonfinite)
+            return
+        with deferred_interrupt():
+            self._movements = step.run(self._cpu, self.track_updates or self._measure_next)
+            self._measure_next = False
+            for work in step.works:
+                work.commit_state(self.state)
+            active = {work.index for work in step.works}
+            for index, group in enumerate(self.param_groups):
+                group["steps_taken"] += index in active
+                group["skips_in_a_row"] = 0
+
+    def report(self) -> Report:
+        """Each group's settings, size, counts and last relative update. It prints as a table."""
+        groups = (
+            describe_group(index, group, self._movements.get(index))
+            for index, group in enumerate(self.param_groups)
+        )
+        return Report(tuple(groups), self.skipped_steps, self._cpu.instruction_set)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Both sides' state, and each group's options and counts."""
+        checkpoint = super().state_dict()
+        for group in checkpoint["param_groups"]:
+            group.update({key: _checkpoint.without_numpy(value) for key, value in group.items()})
+        return checkpoint
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a checkpoint, or says all that does not fit and changes nothing."""
+        state: dict[Tensor, State] = {}
+
+        # These two run between the user's hooks. PyTorch loads only the groups, because it would
+        # round float32 state to the type of a half-precision parameter.
+        def check(_: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+            keep = self.keep_execution_options
+            groups, copied = _checkpoint.prepare_load(self.param_groups, checkpoint, keep)
+            state.update(copied)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(state), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+        self._movements, self._measure_next = {}, True
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("Loaded a checkpoint:\n%s", self.report())

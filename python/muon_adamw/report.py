@@ -1,0 +1,99 @@
+"""What an optimizer is doing, for people and for loggers."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, fields
+
+import torch
+
+from . import _adamw, backends
+from ._groups import Group, read_options
+from ._tensors import widened
+from ._work import Movement
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    """One entry of `param_groups`."""
+
+    name: str
+    algorithm: str
+    lr: float
+    weight_decay: float
+    numel: int
+    state_dtype: torch.dtype | None
+    """The widest among its parameters, or None if it has none."""
+    steps: int
+    """Steps in which it was updated."""
+    backend: str
+    nonfinite: int
+    """Skipped steps in which it had a non-finite gradient."""
+    update_ratio: float | None
+    """‖ΔW‖/‖W‖ of the last step, or None if that was not measured."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A snapshot of an optimizer. It prints as a table."""
+
+    groups: tuple[GroupReport, ...]
+    skipped_steps: int
+    instruction_set: str
+    """What the native back end uses at the default precision."""
+
+    def to_dict(self) -> dict[str, float]:
+        """The numbers, under keys like "muon_decay/lr". A repeated name gets its group's index."""
+        uses = Counter(group.name for group in self.groups)
+        flat: dict[str, float] = {"skipped_steps": self.skipped_steps}
+        for index, group in enumerate(self.groups):
+            prefix = group.name if uses[group.name] == 1 else f"{group.name}.{index}"
+            numbers = ((k, v) for k, v in vars(group).items() if isinstance(v, int | float))
+            flat.update((f"{prefix}/{key}", value) for key, value in numbers)
+        return flat
+
+    def __repr__(self) -> str:
+        rows = [[field.name for field in fields(GroupReport)]]
+        rows += [[_cell(value) for value in vars(group).values()] for group in self.groups]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        footer = f"skipped steps: {self.skipped_steps}"
+        if any("native" in group.backend for group in self.groups):
+            footer += f"; instruction set: {self.instruction_set}"
+        return "\n".join([*lines, footer])
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+    text = "-" if value is None else str(value).removeprefix("torch.")
+    return text if text.isprintable() else ascii(text)
+
+
+def describe_group(index: int, group: Group, movements: list[Movement] | None) -> GroupReport:
+    options, params = read_options(index, group), group["params"]
+    kinds = {(type(p), p.device): p for p in params}.values()
+    if options.algorithm == "muon":
+        used = {backends.choose(options, p) for p in kinds}
+    else:
+        used = {"fused" if _adamw.is_fused(p) else "torch" for p in kinds}
+    dtypes = {widened(p.dtype) for p in params}
+    return GroupReport(
+        name=str(group.get("name", f"group_{index}")),
+        algorithm=options.algorithm,
+        lr=float(group["lr"]),
+        weight_decay=options.weight_decay,
+        numel=sum(p.numel() for p in params),
+        state_dtype=max(dtypes, key=lambda dtype: dtype.itemsize, default=None),
+        steps=group["steps_taken"],
+        backend="+".join(sorted(used)),
+        nonfinite=group["nonfinite_steps"],
+        update_ratio=None if movements is None else _ratio(movements),
+    )
+
+
+def _ratio(movements: list[Movement]) -> float:
+    change = sum(float(movement.change) for movement in movements)
+    weight = sum(float(movement.weight) for movement in movements)
+    if weight == 0:
+        return math.inf if change else 0.0
+    return math.sqrt(change / weight)
