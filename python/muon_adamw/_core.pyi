@@ -74,3 +74,37 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool: ..
 def find_overlap(
     tensors: list[tuple[int, int, Sequence[int], Sequence[int]]],
 ) -> tuple[int, int] | None: ...
+
+class RoutingError(ValueError): ...
+
+@final
+class Route:
+    """Where one parameter goes, and why."""
+
+    id: int
+    name: str
+    names: list[str]
+    algorithm: str
+    decay: bool
+    numel: int
+    matrices: list[tuple[int, int]]
+    reason: str
+
+@final
+class Decisions:
+    def routes(self) -> list[Route]: ...
+    # name, geometry options, positions of the overrides with options, positions of the routes
+    def groups(self) -> list[tuple[str, dict[str, Any], list[int], list[int]]]: ...
+    def numel(self) -> dict[str, int]: ...
+    def advice(self) -> str | None: ...
+    def summary(self) -> dict[str, Any]: ...
+
+def route(
+    parameters: Sequence[tuple[int, str, Sequence[int], str, object]],
+    overrides: Sequence[object],
+    per_head: bool,
+) -> Decisions: ...
+def audit(
+    model: Sequence[tuple[int, str, bool]],
+    groups: Sequence[tuple[str | None, bool, Sequence[tuple[int, Sequence[str]]]]],
+) -> list[str]: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from copy import copy
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -15,16 +16,18 @@ from ._interrupts import deferred_interrupt
 from ._step import Step
 from ._work import Movement, State, gather
 from .report import Report, describe_group
+from .routing import Routing, building, rerouting
+from .routing.overrides import Overrides
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
     from ._keywords import GroupOptions
 
 logger = logging.getLogger("muon_adamw")
 
 _DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
-_COPIED = ("on_nonfinite", "track_updates", "keep_execution_options", "_measure_next")
+_COPIED = ("on_nonfinite", "track_updates", "keep_execution_options", "_measure_next", "_request")
 
 
 class MuonAdamW(torch.optim.Optimizer):
@@ -62,11 +65,40 @@ class MuonAdamW(torch.optim.Optimizer):
         self.track_updates = track_updates
         self.keep_execution_options = keep_execution_options
         self._measure_next = False
+        self._request: building.Request | None = None
         super().__init__(params, _groups.build_defaults({"lr": lr, **options}))
         if not any(group["params"] for group in self.param_groups):
             raise ValueError("every group is empty; pass at least one parameter")
         _groups.check_distinct(self.param_groups)
         self._start()
+
+    @classmethod
+    def from_model(
+        cls,
+        model: torch.nn.Module,
+        *,
+        overrides: Overrides | None = None,
+        per_head: bool = False,
+        adamw_lr: float | Tensor | None = None,
+        **options: Any,
+    ) -> Self:
+        """Routes the model's trainable parameters, builds the optimizer and audits it.
+
+        `overrides` and `per_head` are those of `route`. `adamw_lr` gives the AdamW side its own
+        base rate. Other options are the constructor's. Half-precision parameters get
+        `master_weights`.
+        """
+        request = building.Request(copy(overrides), per_head, adamw_lr)
+        return building.from_model(cls, model, request, options)
+
+    def reroute(self, model: torch.nn.Module, *, overrides: Overrides | None = None) -> Routing:
+        """Routes again after freezing, unfreezing or tying, with the same or new `overrides`.
+
+        Unchanged parameters keep their state, and new groups join the running schedule.
+        """
+        routing = rerouting.reroute(self, model, copy(overrides))
+        self._movements = {}
+        return routing
 
     def _start(self) -> None:
         """Sets up what belongs to this object alone, and is neither copied nor saved."""

@@ -6,6 +6,7 @@ mod dlpack;
 mod errors;
 mod layouts;
 mod options;
+mod routing;
 mod tensors;
 mod threads;
 mod values;
@@ -28,6 +29,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(layouts::is_dense, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::may_overlap_itself, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::find_overlap, module)?)?;
+    routing::register(module)?;
 
     module.add("FORMAT_KEY", muon_adamw::checkpoint::FORMAT_KEY)?;
     module.add("FORMAT_VERSION", muon_adamw::checkpoint::FORMAT_VERSION)?;

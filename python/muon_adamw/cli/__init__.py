@@ -9,9 +9,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from muon_adamw.cli import audit
 from muon_adamw.cli.errors import describe, printable
 
-SUBCOMMANDS: tuple[ModuleType, ...] = ()
+SUBCOMMANDS: tuple[ModuleType, ...] = (audit,)
 
 _INTERRUPTED = 130
 

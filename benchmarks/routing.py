@@ -1,0 +1,57 @@
+"""Times the routing and the audit of a model with 50,000 parameters.
+
+python benchmarks/routing.py
+"""
+
+import statistics
+import time
+
+import torch
+from muon_adamw import audit, route
+from torch import nn
+
+LAYERS, EXPERTS, WIDTH = 65, 256, 512
+REPEATS = 5
+
+
+def block():
+    """Each expert has three modules of its own, which makes the most parameters."""
+    experts = (
+        nn.ModuleDict(
+            {name: nn.Linear(WIDTH, WIDTH, bias=False) for name in ("gate", "up", "down")}
+        )
+        for _ in range(EXPERTS)
+    )
+    return nn.ModuleDict(
+        {
+            "norm": nn.LayerNorm(WIDTH),
+            "attention": nn.MultiheadAttention(WIDTH, 8),
+            "router": nn.Linear(WIDTH, EXPERTS, bias=False),
+            "experts": nn.ModuleList(experts),
+        }
+    )
+
+
+def report(label, work):
+    seconds = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    print(f"{label}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
+
+
+def main():
+    with torch.device("meta"):
+        blocks = (block() for _ in range(LAYERS))
+        model = nn.Sequential(nn.Embedding(32_000, WIDTH), *blocks, nn.Linear(WIDTH, 32_000))
+    routing = route(model)
+    optimizer = torch.optim.SGD(routing.param_groups)
+    print(f"{len(routing):,} parameters in {len(list(model.modules())):,} modules")
+    report("route, with groups", lambda: route(model).param_groups)
+    report("audit", lambda: audit(model, optimizer))
+    report("table", lambda: str(routing))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Applies the registry's rules to a tree, and reads off each parameter's role and layout."""
+
+from dataclasses import replace
+from functools import cache
+
+from .._core import RoutingError
+from .rules import Layout, rules_for
+from .tree import Node, Tree, Use
+
+
+def apply_rules(tree: Tree) -> None:
+    """Record in each node what the rules say about it. Outer modules have the last word."""
+    lookup = cache(rules_for)
+    for node in reversed(tree.nodes):
+        for rule in lookup(type(node.module)):
+            for key, value in (rule(node.module) if callable(rule) else rule).items():
+                _declare(node, key, value)
+
+
+def _declare(owner: Node, key: str, value: str | Layout) -> None:
+    if not isinstance(value, str | Layout):
+        raise TypeError(f"{_rule(owner)} gives {value!r} for {key!r}; give a role or a Layout")
+    node, path = owner, key.split(".") if key else []
+    while path and path[0] in node.children:
+        node = node.children[path.pop(0)]
+    if len(path) == 1 and any(use.attribute == path[0] for use in node.uses):
+        _declare_parameter(node, path[0], value)
+    elif path:
+        known = ", ".join(map(repr, [*(use.attribute for use in node.uses), *node.children]))
+        raise RoutingError(f"{_rule(owner)} names {key!r}, which it lacks. Use one of: {known}.")
+    elif isinstance(value, str):
+        node.role = value
+    else:
+        _declare_parameter(node, "weight", value)
+
+
+def _declare_parameter(node: Node, attribute: str, value: str | Layout) -> None:
+    if isinstance(value, str):
+        node.roles[attribute] = value
+        return
+    if stored := node.layouts.get(attribute):
+        # An outer module knows the parts, but only the layer knows how it stores them.
+        value = replace(
+            value,
+            transposed=value.transposed or stored.transposed,
+            kernel=value.kernel or stored.kernel,
+            stack=stored.stack if stored.kernel and value.stack == 1 else value.stack,
+        )
+    node.roles[attribute], node.layouts[attribute] = "hidden", value
+
+
+def _rule(node: Node) -> str:
+    return f"the rule for {type(node.module).__name__}"
+
+
+def role_of(use: Use) -> str:
+    if use.is_gain:
+        return "gain"
+    own = use.node.roles.get(use.attribute, "bias" if use.attribute == "bias" else "unknown")
+    inherited = use.node.inherited_role()
+    if inherited is None or own not in ("hidden", "unknown"):
+        return own
+    if own == "hidden" or use.attribute == "weight":
+        return inherited
+    # Such as an adapter's factor on an embedding. A stray scale is not, and nothing is hidden
+    # merely for being in a hidden module.
+    is_matrix = use.parameter.numel() > max(use.parameter.shape, default=1)
+    return inherited if is_matrix and inherited != "hidden" else own

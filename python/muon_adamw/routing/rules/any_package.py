@@ -1,0 +1,55 @@
+"""Rules for kinds of module that every library, and many a user, writes anew."""
+
+from collections.abc import Sized
+from typing import Any
+
+from .registry import Entries, Layout, Rule
+
+_HEAD_SIZES = ("head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "dim_head")
+_PROJECTIONS = (
+    *("q_proj", "k_proj", "v_proj", "query", "key", "value", "q", "k", "v", "wq", "wk", "wv"),
+    *("q_lin", "k_lin", "v_lin", "query_proj", "key_proj", "value_proj", "to_q", "to_k", "to_v"),
+)
+
+
+def head_dim(module: Any, projection: str) -> int | None:
+    """The head size that an attention module states, if it divides the projection's rows."""
+    rows = getattr(getattr(module, projection, None), "out_features", None)
+    for attribute in _HEAD_SIZES:
+        size = getattr(module, attribute, None)
+        if isinstance(size, int) and isinstance(rows, int) and size > 0 and rows % size == 0:
+            return size
+    return None
+
+
+def _heads(module: Any) -> Entries:
+    sizes = {name: head_dim(module, name) for name in _PROJECTIONS if name in module._modules}
+    return {name: Layout(head_dim=size) for name, size in sizes.items() if size}
+
+
+def _gains(module: Any) -> Entries:
+    # Adaptive norms and "LinearWithNorm" layers hold real matrices, under other names or types.
+    is_layer = hasattr(module, "in_features") or hasattr(module, "in_channels")
+    return {} if is_layer else dict.fromkeys(("weight", "gamma", "scale"), "gain")
+
+
+def _linear_router(module: Any) -> Entries:
+    """A plain linear layer beside `experts` that gives one score for each of them."""
+    experts = module._modules.get("experts")
+    if experts is None:
+        return {}
+    count = len(experts) if isinstance(experts, Sized) else experts.num_experts
+    return {
+        name: "router"
+        for name, child in module._modules.items()
+        if getattr(child, "out_features", None) == count
+    }
+
+
+RULES: dict[str, Rule] = {
+    "Module": _linear_router,
+    "*Attention *Attn": _heads,
+    "*Norm *Norm[123]d *NormGated": _gains,
+    "*Router *TopKGate *TopKGating *MoEGate *MoeGate": {"": "router"},
+    "*PatchEmbed *PatchEmbedding *PatchEmbeddings *PatchEmbedder": {"": "input"},
+}

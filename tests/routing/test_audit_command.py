@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import transformers
+from muon_adamw import route
+from muon_adamw.cli import main
+from tiny_models import tiny
+
+
+def audit_json(capsys, *arguments):
+    assert main(["audit", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_folder_and_its_config_give_the_models_routing(tmp_path, capsys):
+    model = tiny("llama", "AutoModelForSequenceClassification")
+    model.save_pretrained(tmp_path)
+    expected = {"model": "LlamaForSequenceClassification", **route(model).to_dict()}
+    assert audit_json(capsys, tmp_path) == audit_json(capsys, tmp_path / "config.json") == expected
+
+
+def test_the_full_deepseek_v3_needs_no_weights(tmp_path, capsys):
+    transformers.DeepseekV3Config().save_pretrained(tmp_path)
+    found = audit_json(capsys, tmp_path)
+    assert round(sum(found["numel"].values()) / 1e9) == 671
+    assert len(found["rows"]) < 30
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_gpt2_as_editors_save_it(tmp_path, capsys, encoding):
+    (tmp_path / "config.json").write_text('{\r\n"model_type": "gpt2"\r\n}', encoding=encoding)
+    assert main(["audit", str(tmp_path)]) == 0
+    table = capsys.readouterr().out
+    assert "transformer.wte.weight = lm_head.weight" in table
+    assert f"Muon {12 * 12 * 768**2:,} (68.3%)" in table
+    assert "= 124,439,808 trainable values" in table
+
+
+def test_options_reach_the_routing(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
+    found = audit_json(capsys, tmp_path, "--per-head", "--override", "*.mlp.*=adamw")
+    assert found["numel"]["muon"] == 4 * 768**2
+    assert found["rows"][0]["matrices"] == [{"count": 36, "rows": 64, "columns": 768}]
+
+
+def test_a_timm_config(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "num_classes": 1000}')
+    assert sum(audit_json(capsys, tmp_path)["numel"].values()) == 11_689_512
+
+
+def test_a_function_is_called_on_the_meta_device(tmp_path, capsys, monkeypatch):
+    (tmp_path / "enormous_model.py").write_text(
+        "from torch import nn\n"
+        "def build():\n"
+        "    print('building')\n"
+        "    return nn.Sequential(nn.Linear(10**6, 10**6), nn.Linear(10**6, 2))\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert audit_json(capsys, "enormous_model:build")["numel"]["muon"] == 10**12
+
+
+@pytest.mark.parametrize(("model_type", "status"), [("gpt2", 0), ("homemade", 1)])
+def test_code_beside_a_config_is_never_run(tmp_path, capsys, model_type, status):
+    marker = tmp_path / "ran"
+    (tmp_path / "custom.py").write_text(f"open({str(marker)!r}, 'w')")
+    auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    config = {"model_type": model_type, "n_layer": 1, "auto_map": auto_map}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["audit", str(tmp_path)]) == status
+    assert not marker.exists()
+    assert status == 0 or "runs no code" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "target", "message"),
+    [
+        ("{", "config.json", "is not valid JSON"),
+        ("[]", "config.json", "has no 'model_type'"),
+        ('{"architecture": "nothing"}', ".", "has no model 'nothing'"),
+        ("", "missing.json", "no such file or folder"),
+        ("", "builtins:dict", "returned a dict, not a torch.nn.Module"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, capsys, monkeypatch, content, target, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "config.json").write_text(content)
+    assert main(["audit", target]) == 1
+    output = capsys.readouterr()
+    assert message in output.err
+    assert (output.out, output.err.count("\n")) == ("", 1)
