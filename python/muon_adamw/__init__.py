@@ -2,12 +2,15 @@
 
 from ._core import __version__
 from ._nonfinite import NonFiniteGradientError
+from .comparison import Comparison, Grid, compare
 from .newton_schulz import zeropower_via_newton_schulz
 from .optimizer import MuonAdamW
 from .report import GroupReport, Report
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
 
 __all__ = [
+    "Comparison",
+    "Grid",
     "GroupReport",
     "Layout",
     "MuonAdamW",
@@ -18,6 +21,7 @@ __all__ = [
     "RoutingError",
     "__version__",
     "audit",
+    "compare",
     "register_rule",
     "route",
     "zeropower_via_newton_schulz",

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from muon_adamw.cli import audit
+from muon_adamw.cli import audit, compare, train
 from muon_adamw.cli.errors import describe, printable
 
-SUBCOMMANDS: tuple[ModuleType, ...] = (audit,)
+SUBCOMMANDS: tuple[ModuleType, ...] = (train, compare, audit)
 
 _INTERRUPTED = 130
 

@@ -1,0 +1,110 @@
+"""`muon-adamw compare`: a fair contest between MuonAdamW and AdamW."""
+
+import argparse
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from muon_adamw.cli.errors import printable
+from muon_adamw.cli.loader import load_function
+from muon_adamw.cli.options import add_text_and_device, at_least
+from muon_adamw.comparison import Grid, compare
+from muon_adamw.comparison.entry import GRID, STEPS
+from muon_adamw.comparison.folder import REPORT
+from muon_adamw.training.model import ByteGPT, next_byte_loss
+from muon_adamw.training.text import Text
+
+_QUICK_DIVISOR = 5
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A size of the built-in model, with grids that are centred on its best values."""
+
+    layers: int
+    width: int
+    steps: int
+    adamw_grid: Grid
+    muon_grid: Grid
+
+
+DEFAULT = Preset(3, 128, 500, Grid((2e-3, 4e-3, 8e-3)), Grid((7e-3, 0.014, 0.028)))
+QUICK = Preset(2, 64, 200, Grid((5e-3, 0.01, 0.02), (0.1, 0.5, 2.5)), Grid((0.015, 0.03, 0.06)))
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "tune MuonAdamW and AdamW with equal budgets, and report which trains better"
+    parser = subparsers.add_parser("compare", help=summary, description=summary)
+    add = parser.add_argument
+    add(
+        "task",
+        nargs="?",
+        metavar="package.module:function",
+        help="returns a dict of arguments for muon_adamw.compare (default: a byte-level GPT)",
+    )
+    add_text_and_device(parser)
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="where results go, and are continued from (default: comparison, or comparison-quick)",
+    )
+    add("--quick", action="store_true", help="a smaller GPT, or a fifth of your task's steps")
+    add("--steps", type=at_least(1), help="length of each run")
+    add("--seeds", type=at_least(2), help="fresh seeds to rerun the winners on (default: 3)")
+    add("--separate-rates", action="store_true", help="tune the hybrid's two rates apart")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.task and arguments.text:
+        raise ValueError(f"--text is for the built-in model; {arguments.task} brings its own data")
+    if arguments.task:
+        keywords = _users_task(arguments.task, arguments.quick)
+    else:
+        keywords = _built_in_task(Text(arguments.text), QUICK if arguments.quick else DEFAULT)
+    for name in ("out", "device", "steps", "seeds"):
+        if (value := getattr(arguments, name)) is not None:
+            keywords[name] = value
+    out = Path(keywords.pop("out", None) or "comparison" + "-quick" * arguments.quick)
+    grid = keywords.get("muon_grid", GRID)
+    if arguments.separate_rates and grid.adamw_lr is None:
+        keywords["muon_grid"] = replace(grid, adamw_lr=grid.lr)
+    try:
+        comparison = compare(**keywords, out=out)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("The same command continues from the finished runs.") from None
+    print(f"\n{comparison}")
+    print(printable(f"Report: {out / REPORT}"))
+    return 0
+
+
+def _built_in_task(text: Text, preset: Preset) -> dict[str, Any]:
+    return {
+        "make_model": partial(ByteGPT, preset.layers, preset.width),
+        "batches": text.batches,
+        "loss": next_byte_loss,
+        "steps": preset.steps,
+        "adamw_grid": preset.adamw_grid,
+        "muon_grid": preset.muon_grid,
+        "name": f"a {preset.layers}-layer, {preset.width}-wide byte-level GPT on {text.name}",
+        "notes": f"{len(text):,} bytes of text with fingerprint {text.fingerprint()}",
+    }
+
+
+def _users_task(target: str, quick: bool) -> dict[str, Any]:
+    returned = load_function(target)()
+    expected = f"{target} must return a dict with make_model, batches and loss"
+    if not isinstance(returned, Mapping):
+        raise ValueError(f"{expected}, not a {type(returned).__name__}")
+    try:
+        inspect.signature(compare).bind(**returned)
+    except TypeError as error:
+        raise ValueError(f"{expected}, and any other arguments of compare: {error}") from error
+    keywords = {"name": target, **returned}
+    if quick:
+        keywords["steps"] = -(-keywords.get("steps", STEPS) // _QUICK_DIVISOR)
+    return keywords

@@ -1,0 +1,42 @@
+"""Reading a user's batches, whatever their structure."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def endless(batches: Iterable[Any]) -> Iterator[Any]:
+    """Starts another epoch whenever one ends."""
+    while True:
+        empty = True
+        for batch in batches:
+            empty = False
+            yield batch
+        if empty:
+            raise ValueError(
+                'batches("train", seed) ran out; return an endless iterator, or something that '
+                "can be iterated again, such as a list or a DataLoader"
+            )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def tokens_in(batch: Any) -> int:
+    """The elements of the batch's first tensor if they are token ids, or else its examples."""
+    first = next(tensors_in(batch), None)
+    if first is None or first.ndim == 0:
+        raise ValueError("cannot tell how many tokens a batch holds; pass count_tokens")
+    return first.numel() if first.dtype in (torch.int32, torch.int64) else len(first)

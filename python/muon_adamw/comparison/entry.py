@@ -1,0 +1,162 @@
+"""`compare`: checks its arguments, holds the contest and writes the results."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from muon_adamw.comparison import report
+from muon_adamw.comparison.batches import tokens_in
+from muon_adamw.comparison.checks import fingerprint_task, resume_is_identical
+from muon_adamw.comparison.contest import Contest
+from muon_adamw.comparison.environment import describe_environment
+from muon_adamw.comparison.folder import PLOT, REPORT, Folder
+from muon_adamw.comparison.result import Comparison
+from muon_adamw.comparison.run import named_groups
+from muon_adamw.comparison.summary import summarise
+from muon_adamw.comparison.sweep import Grid
+from muon_adamw.comparison.task import (
+    ADAMW,
+    BETAS,
+    HYBRID,
+    TUNING_SEED,
+    Task,
+    preserved_generators,
+)
+from muon_adamw.training.devices import resolve_device
+from muon_adamw.training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
+from muon_adamw.training.progress import step_progress
+
+STEPS = 500
+GRID = Grid(lr=(3e-4, 1e-3, 3e-3, 1e-2))
+
+
+def compare(
+    make_model: Callable[[], nn.Module],
+    batches: Callable[[str, int], Iterable[Any]],
+    loss: Loss,
+    *,
+    steps: int = STEPS,
+    seeds: int = 3,
+    adamw_grid: Grid = GRID,
+    muon_grid: Grid = GRID,
+    options: Mapping[str, Any] | None = None,
+    target_loss: float | None = None,
+    eval_batches: int = 16,
+    count_tokens: Callable[[Any], int] = tokens_in,
+    device: str | torch.device = "cpu",
+    out: str | os.PathLike[str] | None = None,
+    name: str = "your model",
+    notes: str = "",
+    progress: bool = True,
+) -> Comparison:
+    """Tunes MuonAdamW and AdamW with equal budgets, then reruns the winners on fresh seeds.
+
+    Args:
+        make_model: Builds a new model. The global random generators are seeded before each call.
+        batches: Given "train", "validation" or "test" and a seed, returns that split's batches.
+        loss: Given the model and a batch, returns the loss.
+        steps: The length of each run.
+        seeds: How many times each winner is rerun.
+        adamw_grid: Where AdamW's tuning starts.
+        muon_grid: Where MuonAdamW's tuning starts.
+        options: For `MuonAdamW.from_model`. AdamW gets the same `betas`, `eps` and no-decay set.
+        target_loss: The loss to race to. By default, AdamW's final loss.
+        eval_batches: The most validation batches, and test batches, to score on.
+        count_tokens: Given a batch, returns its size.
+        device: Where the model and batches are moved to.
+        out: A folder for results.json, report.html and loss.svg. Finished runs in it are reused.
+        name: The task's name, for the report.
+        notes: Anything else that sets this experiment apart, such as the version of the data.
+        progress: Whether to show progress on standard error.
+    """
+    started = time.perf_counter()
+    options = dict(options or {})
+    grids = {ADAMW: adamw_grid, HYBRID: muon_grid}
+    _check_counts(steps=(steps, 1), seeds=(seeds, 2), eval_batches=(eval_batches, 1))
+    _check_choices(grids, options, target_loss)
+    task = Task(
+        make_model,
+        batches,
+        loss,
+        count_tokens,
+        steps,
+        eval_batches,
+        resolve_device(device),
+        options,
+    )
+    with preserved_generators(task.device), torch.enable_grad():
+        settings = {
+            "name": str(name),
+            "notes": str(notes),
+            "seeds": seeds,
+            "target_loss": target_loss,
+            "adamw_grid": asdict(adamw_grid),
+            "muon_grid": asdict(muon_grid),
+            **_describe(task),
+        }
+        folder = Folder(None if out is None else Path(out), settings)
+        runs = folder.finished_runs()
+        reused = len(runs)
+        # This also warms both optimizers up, so that no timed run pays for first use.
+        identical = {key: resume_is_identical(task, key, grids[key].centre) for key in grids}
+        if not reused:
+            folder.save_results(runs)
+        with step_progress(steps, show=progress) as bar:
+            if reused:
+                bar.log(f"Reusing {reused} finished runs.")
+            contest = Contest(task, grids, seeds, runs, bar, lambda: folder.save_results(runs))
+            unsettled = contest.hold()
+    setup_seconds = time.perf_counter() - started - sum(run.total_seconds for run in runs[reused:])
+    summary = summarise(runs, target_loss, unsettled)
+    comparison = Comparison(settings, summary, identical, runs, setup_seconds)
+    folder.save_results(runs, summary=summary, resume_identical=identical)
+    folder.write(REPORT, report.page(comparison))
+    folder.write(PLOT, report.loss_plot(comparison))
+    return comparison
+
+
+def _check_counts(**counts: tuple[int, int]) -> None:
+    for name, (value, least) in counts.items():
+        if not isinstance(value, int) or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def _check_choices(grids: dict[str, Grid], options: dict[str, Any], target: float | None) -> None:
+    for optimizer, grid in grids.items():
+        if not isinstance(grid, Grid):
+            raise ValueError(f"{optimizer}'s grid must be like Grid(lr=[1e-3, 3e-3]), not {grid!r}")
+    if grids[ADAMW].adamw_lr is not None:
+        raise ValueError("AdamW has one rate, lr; adamw_lr belongs in muon_grid")
+    if swept := sorted(options.keys() & {"lr", "weight_decay", "adamw_lr"}):
+        raise ValueError(f"{swept[0]} is tuned, so it belongs in muon_grid and not in options")
+    if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):
+        raise ValueError(f"target_loss must be a finite number or None, not {target!r}")
+
+
+def _describe(task: Task) -> dict[str, Any]:
+    """What two runs must have in common to belong to one experiment."""
+    fingerprint = fingerprint_task(task)
+    groups = named_groups(task, task.model(TUNING_SEED))
+    if not any(name.startswith("muon") for name in groups):
+        raise ValueError(
+            "no parameter of this model goes to Muon, so both sides would be AdamW; "
+            'print muon_adamw.route(model) to see why, and pass options={"overrides": ...}'
+        )
+    options = {"betas": BETAS, **task.options}
+    return {
+        "steps": task.steps,
+        "eval_batches": task.eval_batches,
+        "schedule": {"warmup_fraction": WARMUP_FRACTION, "decay": "linear"},
+        "max_gradient_norm": MAX_GRADIENT_NORM,
+        "options": {key: repr(value) for key, value in options.items()},
+        "groups": {name: sum(p.numel() for p in group) for name, group in groups.items()},
+        **fingerprint,
+        **describe_environment(task.device),
+    }

@@ -1,0 +1,56 @@
+"""The most memory that a stretch of work adds."""
+
+import ctypes
+import gc
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+_RESET_PEAK = Path("/proc/self/clear_refs")
+
+
+class PeakMemory:
+    """Bytes above the level at construction, in `peak`; None where the system cannot tell.
+
+    On a GPU they are PyTorch's allocations. On a CPU they are the resident size of the process,
+    which also covers what native code allocates.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.peak: int | None = None
+        self._measurable = device.type in ("cuda", "xpu") or (
+            device.type == "cpu" and os.access(_RESET_PEAK, os.W_OK)
+        )
+        if self._measurable:
+            gc.collect(1)
+            self._reset()
+            self._baseline = self._read()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Only what happens inside counts."""
+        if self._measurable:
+            self._reset()
+        yield
+        if self._measurable:
+            self.peak = max(self.peak or 0, self._read() - self._baseline)
+
+    def _reset(self) -> None:
+        if self._device.type != "cpu":
+            torch.accelerator.reset_peak_memory_stats(self._device)
+            return
+        # glibc keeps freed memory, which would hide this run's needs behind the last one's.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        _RESET_PEAK.write_text("5")
+
+    def _read(self) -> int:
+        if self._device.type != "cpu":
+            return torch.accelerator.max_memory_allocated(self._device)
+        status = Path("/proc/self/status").read_bytes()
+        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", status)[0])

@@ -1,0 +1,94 @@
+"""What `compare` returns, and its tables for the terminal and the page."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from muon_adamw.comparison.run import Run
+from muon_adamw.comparison.summary import Spread, Summary
+from muon_adamw.comparison.task import OPTIMIZERS
+
+# The first row is the header.
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """The outcome of `compare`. Printing it gives the verdict and the main figures."""
+
+    settings: dict[str, Any]
+    summary: Summary
+    resume_identical: dict[str, bool]
+    runs: list[Run]
+    setup_seconds: float
+
+    def finals(self, optimizer: str) -> list[Run]:
+        """The runs of the best values on fresh seeds."""
+        return [run for run in self.runs if run.is_final and run.optimizer == optimizer]
+
+    def figures(self) -> Rows:
+        columns = [self._column(name) for name in OPTIMIZERS]
+        return [["", *OPTIMIZERS], *([row, *(c[row] for c in columns)] for row in columns[0])]
+
+    def time_shares(self) -> str:
+        total = sum(run.total_seconds for run in self.runs)
+        training = sum(run.training_seconds for run in self.runs) / total
+        evaluation = sum(run.evaluation_seconds for run in self.runs) / total
+        return (
+            f"{len(self.runs)} runs took {total:.0f} s: training {training:.1%}, "
+            f"evaluation {evaluation:.1%}, harness {1 - training - evaluation:.1%}. "
+            f"Start-up, checks and saving took {self.setup_seconds:.1f} s more."
+        )
+
+    def __repr__(self) -> str:
+        header, *rows = self.figures()
+        table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for row in rows:
+            table.add_row(*row)
+        text = io.StringIO()
+        console = Console(file=text, width=80, color_system=None, markup=False, force_jupyter=False)
+        for part in (table, "", self.summary.verdict, "", self.time_shares()):
+            console.print(part)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def _column(self, optimizer: str) -> dict[str, str]:
+        standing = self.summary.standings[optimizer]
+        finals = self.finals(optimizer)
+        runs = [run for run in self.runs if run.optimizer == optimizer]
+        peaks = [run.peak_memory_bytes for run in finals if run.peak_memory_bytes is not None]
+
+        def per_step(seconds: Callable[[Run], float]) -> str:
+            steps = max(1, sum(run.steps for run in finals))
+            return f"{1e3 * sum(map(seconds, finals)) / steps:.2f} ms"
+
+        def to_target(spread: Spread | None, spec: str) -> str:
+            if spread is None:
+                return "not reached"
+            seeds = f" ({spread.count} of {standing.seeds} seeds)"
+            return format(spread, spec) + (seeds if spread.count < standing.seeds else "")
+
+        return {
+            "Best values": str(standing.best),
+            "Tuning trials": str(standing.trials),
+            "Held-out loss": f"{standing.loss}" if standing.loss else "diverged",
+            "Tokens to target": to_target(standing.tokens_to_target, ",.0f"),
+            "Seconds to target": to_target(standing.seconds_to_target, ".2f"),
+            "Step: data": per_step(lambda run: run.data_seconds),
+            "Step: model": per_step(lambda run: run.model_seconds),
+            "Step: optimizer": per_step(lambda run: run.optimizer_seconds),
+            "Back end": finals[0].backend,
+            "Peak memory": mebibytes(max(peaks, default=None)),
+            "Optimizer state": mebibytes(max(run.state_bytes for run in finals)),
+            "Non-finite steps": str(sum(run.nonfinite_steps for run in runs)),
+            "Diverged runs": f"{sum(run.diverged for run in runs)} of {len(runs)}",
+            "Step after resume": "identical" if self.resume_identical[optimizer] else "DIFFERENT",
+        }
+
+
+def mebibytes(count: int | None) -> str:
+    return "not measured" if count is None else f"{count / 2**20:,.1f} MiB"

@@ -1,0 +1,170 @@
+"""From the final runs to figures with a spread, and a verdict."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from muon_adamw.comparison.run import Point, Run
+from muon_adamw.comparison.sweep import Trial
+from muon_adamw.comparison.task import ADAMW, HYBRID, OPTIMIZERS
+
+# A difference counts when it is over this many times the larger standard deviation.
+SPREADS_TO_WIN = 2
+_STEADY_TIMING_RATIO = 1.25
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean and sample standard deviation over `count` seeds."""
+
+    mean: float
+    deviation: float
+    count: int
+
+    @classmethod
+    def of(cls, sample: Sequence[float]) -> "Spread":
+        deviation = statistics.stdev(sample) if len(sample) > 1 else 0.0
+        return cls(statistics.fmean(sample), deviation, len(sample))
+
+    def __format__(self, spec: str) -> str:
+        """By default, rounds to the second digit of the deviation."""
+        if not spec:
+            digits = 1 - math.floor(math.log10(self.deviation)) if self.deviation else -1
+            spec = f".{digits}f" if 0 <= digits <= 6 else ".4g"
+        mean = format(self.mean, spec)
+        return f"{mean} ± {self.deviation:{spec}}" if self.count > 1 else mean
+
+    def differs_from(self, other: "Spread") -> bool:
+        return abs(self.mean - other.mean) > SPREADS_TO_WIN * max(self.deviation, other.deviation)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one optimizer did with its best values. `loss` leaves out the seeds that diverged."""
+
+    best: Trial
+    trials: int
+    seeds: int
+    diverged_seeds: int
+    loss: Spread | None
+    tokens_to_target: Spread | None
+    seconds_to_target: Spread | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`winner` is None when the difference is within the spread, or when a final run diverged."""
+
+    winner: str | None
+    verdict: str
+    standings: dict[str, Standing]
+
+
+def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequence[str]) -> Summary:
+    """Without `target_loss`, the target of each seed is AdamW's final loss on that seed."""
+    targets = {
+        run.seed: run.loss if target_loss is None else target_loss
+        for run in runs
+        if run.is_final and run.optimizer == ADAMW and (target_loss is not None or not run.diverged)
+    }
+    standings = {
+        name: _standing([run for run in runs if run.optimizer == name], targets)
+        for name in OPTIMIZERS
+    }
+    winner, verdict = _judge_loss(standings)
+    target = "AdamW's final loss" if target_loss is None else f"a loss of {target_loss:g}"
+    sentences = [verdict, *_judge_time(standings[ADAMW], standings[HYBRID], target)]
+    sentences += _judge_timing(runs)
+    sentences += [
+        f"Tuning stopped before {name}'s best values were inside its grid, so it may do better."
+        for name in unsettled
+    ]
+    return Summary(winner, " ".join(sentences), standings)
+
+
+def first_crossing(curve: Sequence[Point], target: float) -> tuple[float, float] | None:
+    """The tokens and seconds at which the curve first gets down to `target`, interpolated."""
+    for index, point in enumerate(curve):
+        if point.loss > target:
+            continue
+        if index == 0:
+            return point.tokens, point.seconds
+        last = curve[index - 1]
+        share = (last.loss - target) / (last.loss - point.loss)
+        return (
+            last.tokens + share * (point.tokens - last.tokens),
+            last.seconds + share * (point.seconds - last.seconds),
+        )
+    return None
+
+
+def _standing(runs: Sequence[Run], targets: dict[int, float]) -> Standing:
+    finals = [run for run in runs if run.is_final]
+    crossings = [
+        crossing
+        for run in finals
+        if run.seed in targets and (crossing := first_crossing(run.curve, targets[run.seed]))
+    ]
+    losses = [run.loss for run in finals if not run.diverged]
+    return Standing(
+        best=finals[0].trial,
+        trials=len(runs) - len(finals),
+        seeds=len(finals),
+        diverged_seeds=sum(run.diverged for run in finals),
+        loss=Spread.of(losses) if losses else None,
+        tokens_to_target=Spread.of([tokens for tokens, _ in crossings]) if crossings else None,
+        seconds_to_target=Spread.of([seconds for _, seconds in crossings]) if crossings else None,
+    )
+
+
+def _judge_loss(standings: dict[str, Standing]) -> tuple[str | None, str]:
+    adamw, hybrid = standings[ADAMW], standings[HYBRID]
+    if adamw.diverged_seeds or hybrid.diverged_seeds or not (adamw.loss and hybrid.loss):
+        return None, (
+            f"No winner: with their best values, {ADAMW} diverged on {adamw.diverged_seeds} of "
+            f"{adamw.seeds} seeds and {HYBRID} on {hybrid.diverged_seeds}."
+        )
+    figures = (
+        f"Held-out loss over {adamw.seeds} seeds is {hybrid.loss} for {HYBRID} and "
+        f"{adamw.loss} for {ADAMW}."
+    )
+    if not hybrid.loss.differs_from(adamw.loss):
+        return None, f"No winner: the difference is within the spread of seeds. {figures}"
+    winner = HYBRID if hybrid.loss.mean < adamw.loss.mean else ADAMW
+    return winner, f"{winner} wins at equal tokens. {figures}"
+
+
+def _judge_time(adamw: Standing, hybrid: Standing, target: str) -> list[str]:
+    if adamw.diverged_seeds or hybrid.diverged_seeds:
+        return []
+    ours, theirs = hybrid.seconds_to_target, adamw.seconds_to_target
+    our_tokens, their_tokens = hybrid.tokens_to_target, adamw.tokens_to_target
+    reached, reached_by_adamw = (spread.count if spread else 0 for spread in (ours, theirs))
+    always_reached = reached == reached_by_adamw == adamw.seeds
+    if not (always_reached and ours and theirs and our_tokens and their_tokens):
+        return [
+            f"{HYBRID} reached {target} on {reached} of {hybrid.seeds} seeds, "
+            f"and {ADAMW} on {reached_by_adamw}."
+        ]
+    tokens = our_tokens.mean / their_tokens.mean
+    sentences = [
+        f"{HYBRID} reached {target} with {tokens:.0%} of {ADAMW}'s tokens, "
+        f"in {ours.mean / theirs.mean:.0%} of its time."
+    ]
+    if not ours.differs_from(theirs):
+        sentences.append("The difference in time is within the spread of seeds.")
+    elif ours.mean > theirs.mean:
+        sentences.append(f"{ADAMW} wins on wall-clock time.")
+    return sentences
+
+
+def _judge_timing(runs: Sequence[Run]) -> list[str]:
+    """Forward and backward passes are the same work in every run, so they show a busy machine."""
+    times = [run.model_seconds for run in runs if run.is_final and not run.diverged]
+    if not times or max(times) <= _STEADY_TIMING_RATIO * min(times):
+        return []
+    return [
+        f"The times are unreliable: the same model took up to {max(times) / min(times):.1f} times "
+        "as long in one run as in another. Was the machine busy?"
+    ]

@@ -1,0 +1,120 @@
+"""The user's problem, and the two optimizers built for it on equal terms."""
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from muon_adamw.comparison.batches import endless
+from muon_adamw.comparison.sweep import Trial
+from muon_adamw.optimizer import MuonAdamW
+from muon_adamw.routing import route
+from muon_adamw.training.loop import Loss, Trainer
+
+ADAMW = "AdamW"
+HYBRID = "MuonAdamW"
+OPTIMIZERS = (ADAMW, HYBRID)
+# The winners are rerun on seeds 1, 2, 3 and so on.
+TUNING_SEED = 0
+BETAS = (0.9, 0.95)
+_SHARED_OPTIONS = {"betas", "eps", "amsgrad"}
+_ROUTING_OPTIONS = {"overrides", "per_head"}
+
+
+class DivergedError(Exception):
+    """The user's loss failed because of what training had done to the weights."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What all runs share. `compare` describes the fields."""
+
+    make_model: Callable[[], nn.Module]
+    batches: Callable[[str, int], Iterable[Any]]
+    loss: Loss
+    count_tokens: Callable[[Any], int]
+    steps: int
+    eval_batches: int
+    device: torch.device
+    options: Mapping[str, Any]
+
+    def model(self, seed: int) -> nn.Module:
+        seed_generators(seed)
+        model = self.make_model()
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"make_model returned {type(model).__name__}, not a torch.nn.Module")
+        return model.to(self.device)
+
+    def training_batches(self, seed: int) -> Iterator[Any]:
+        seed_generators(seed)
+        return endless(self.batches("train", seed))
+
+    def read_held_out(self, split: str) -> list[Any]:
+        seed_generators(TUNING_SEED)
+        batches = list(itertools.islice(self.batches(split, TUNING_SEED), self.eval_batches))
+        if not batches:
+            raise ValueError(f'batches("{split}", seed) gave no batches')
+        return batches
+
+    @cached_property
+    def held_out(self) -> dict[str, list[Any]]:
+        """The batches that all runs are scored on: validation in tuning, test afterwards."""
+        return {split: self.read_held_out(split) for split in ("validation", "test")}
+
+    def groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """The hybrid's parameter groups."""
+        routing = {key: self.options[key] for key in self.options.keys() & _ROUTING_OPTIONS}
+        return list(route(model, **routing).param_groups)
+
+    def trainer(self, optimizer: str, trial: Trial, seed: int) -> Trainer:
+        model = self.model(seed)
+        build = self._hybrid if optimizer == HYBRID else self._adamw
+        return Trainer(model, build(model, trial), self._guarded_loss, self.steps)
+
+    def _guarded_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Some losses raise on NaN. That is divergence if a new model can take the same batch."""
+        try:
+            return self.loss(model, batch)
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, RuntimeError, AssertionError) as error:
+            self.loss(self.model(TUNING_SEED).train(model.training), batch)
+            raise DivergedError from error
+
+    def _hybrid(self, model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
+        return MuonAdamW.from_model(model, **vars(trial), **{"betas": BETAS, **self.options})
+
+    def _adamw(self, model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
+        by_decay: dict[float, list[Tensor]] = defaultdict(list)
+        for group in self.groups(model):
+            by_decay[group.get("weight_decay", trial.weight_decay)] += group["params"]
+        groups = [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]
+        shared = {key: self.options[key] for key in self.options.keys() & _SHARED_OPTIONS}
+        return torch.optim.AdamW(groups, lr=trial.lr, fused=True, **{"betas": BETAS, **shared})
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def preserved_generators(device: torch.device) -> Iterator[None]:
+    """Hands the caller's random generators back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,102 @@
+"""The training loop: one schedule, one clipping rule and one clock for every optimizer."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from muon_adamw.optimizer import MuonAdamW
+from muon_adamw.training.devices import clock, to_device
+
+Loss = Callable[[nn.Module, Any], Tensor]
+
+WARMUP_FRACTION = 0.1
+MAX_GRADIENT_NORM = 1.0
+_NONFINITE_STEPS_TO_DIVERGE = 10
+
+
+def rate_factor(step: int, steps: int) -> float:
+    """A linear warm-up to 1, then a linear fall towards 0. `step` counts from 0."""
+    warmup = max(1, round(WARMUP_FRACTION * steps))
+    return min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
+
+
+def muon_backends(optimizer: MuonAdamW) -> str:
+    """The back end, or back ends, that did the Muon side's work."""
+    groups = optimizer.report().groups
+    return ", ".join(sorted({str(group.backend) for group in groups if group.algorithm == "muon"}))
+
+
+@dataclass
+class Tally:
+    """What the steps so far add up to."""
+
+    steps: int = 0
+    nonfinite_steps: int = 0
+    nonfinite_in_a_row: int = 0
+    model_seconds: float = 0.0
+    optimizer_seconds: float = 0.0
+
+
+class Trainer:
+    """Trains `model` for `steps` steps, one call of `step` at a time."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, loss: Loss, steps: int
+    ) -> None:
+        self.model = model.train()
+        self.optimizer = optimizer
+        self.loss = loss
+        self.steps = steps
+        self.device = next(model.parameters()).device
+        self.tally = Tally()
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+
+    @property
+    def diverged(self) -> bool:
+        return self.tally.nonfinite_in_a_row >= min(_NONFINITE_STEPS_TO_DIVERGE, self.steps)
+
+    def step(self, batch: Any) -> float:
+        """Learns from one batch, unless its loss or gradient is not finite. Returns the loss."""
+        start = clock(self.device)
+        self.optimizer.zero_grad()
+        loss = self.loss(self.model, to_device(batch, self.device))
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        finite = bool(loss.isfinite() & norm.isfinite())
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * rate_factor(self.tally.steps, self.steps)
+        middle = clock(self.device)
+        if finite:
+            self.optimizer.step()
+        self.tally.optimizer_seconds += clock(self.device) - middle
+        self.tally.model_seconds += middle - start
+        self.tally.steps += 1
+        self.tally.nonfinite_steps += not finite
+        self.tally.nonfinite_in_a_row = 0 if finite else self.tally.nonfinite_in_a_row + 1
+        return loss.item()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Any]) -> float:
+        """The mean loss over `batches`."""
+        self.model.eval()
+        losses = [self.loss(self.model, to_device(batch, self.device)).item() for batch in batches]
+        self.model.train()
+        return statistics.mean(losses)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a later step depends on. The count of steps is the place in the schedule."""
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "tally": dict(vars(self.tally)),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.tally = Tally(**state["tally"])

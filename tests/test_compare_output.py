@@ -1,0 +1,125 @@
+"""The folder, the page and the command of `compare`."""
+
+import itertools
+import json
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from muon_adamw import Grid, compare
+from muon_adamw.cli import main
+from tiny_task import batches, loss, make_model, task
+from torch import nn
+
+
+def outcomes(comparison):
+    return [(run.optimizer, run.trial, run.seed, run.loss) for run in comparison.runs]
+
+
+def test_an_interrupted_comparison_continues_from_its_finished_runs(tmp_path):
+    grid = Grid([0.01, 0.03], [0.1])
+    arguments = task(adamw_grid=grid, muon_grid=grid, steps=3)
+    evaluations = itertools.count(1)
+
+    def interrupted_loss(model, batch):
+        if batch["split"] == "validation" and next(evaluations) > 3 * 4:
+            raise KeyboardInterrupt
+        return loss(model, batch)
+
+    with pytest.raises(KeyboardInterrupt):
+        compare(**{**arguments, "loss": interrupted_loss}, out=tmp_path)
+    finished = json.loads((tmp_path / "results.json").read_text())["runs"]
+    assert len(finished) == 3
+    assert outcomes(compare(**arguments, out=tmp_path)) == outcomes(compare(**arguments))
+    assert json.loads((tmp_path / "results.json").read_text())["runs"][:3] == finished
+
+
+def test_another_experiment_is_not_overwritten(tmp_path):
+    compare(**task(out=tmp_path))
+    saved = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for difference, change in {
+        "steps": {"steps": 7},
+        "muon_grid": {"muon_grid": Grid([0.02])},
+        "options": {"options": {"momentum": 0.9}},
+        "initial_weights": {"make_model": lambda: make_model().append(nn.Linear(2, 2))},
+        "initial_loss": {"loss": lambda model, batch: 2 * loss(model, batch)},
+        "training_batches": {"batches": lambda split, seed: batches(split, seed + 1)},
+    }.items():
+        with pytest.raises(ValueError, match=f"another experiment.*{difference}"):
+            compare(**task(out=tmp_path, **change))
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == saved
+
+
+@pytest.mark.parametrize("name", ["results.json", "report.html", "loss.svg"])
+@pytest.mark.parametrize("content", ["", "[1]", '{"settings": 3}'])
+def test_someone_elses_file_is_not_overwritten(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name}.*another output folder"):
+        compare(**task(out=tmp_path))
+    assert [path.read_text() for path in tmp_path.iterdir()] == [content]
+
+
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
+    name = '</title><script>"é" & <img src=x>'
+    compare(**task(out=tmp_path, name=name, notes=name))
+    tags, texts = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed((tmp_path / "report.html").read_text("utf-8"))
+    assert not {"script", "img", "link", "src", "href"} & set(tags)
+    assert tags.count("svg") == 2 + 3
+    assert texts.count(f"MuonAdamW against AdamW: {name}") == 2
+    assert "seconds of training" in ElementTree.parse(tmp_path / "loss.svg").getroot().itertext()
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(arguments):
+        status = main(["compare", *arguments.split()])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_the_command_takes_a_users_function(command):
+    status, output = command("tiny_task:task --quick --seeds 3 --separate-rates")
+    assert status == 0
+    results = json.loads(Path("comparison-quick/results.json").read_text())
+    assert " ".join(results["summary"]["verdict"].split()) in " ".join(output.split())
+    assert (results["settings"]["steps"], results["settings"]["seeds"]) == (2, 3)
+    assert results["settings"]["versions"]["torch"] == torch.__version__
+    assert results["summary"]["standings"]["MuonAdamW"]["best"]["adamw_lr"] == 0.01
+
+
+def test_the_command_runs_the_built_in_model_and_notices_an_edited_text(command):
+    Path("text.txt").write_text("So many words. " * 1000)
+    arguments = "--text text.txt --quick --steps 1 --seeds 2 --out results"
+    assert command(arguments)[0] == 0
+    assert "Reusing" in command(arguments)[1]
+    Path("text.txt").write_text("No" + Path("text.txt").read_text()[2:])
+    status, output = command(arguments)
+    assert status == 1
+    assert "another experiment" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--text missing.txt", "No such file"),
+        ("os:getcwd", "must return a dict"),
+        ("builtins:dict", "missing a required argument: 'make_model'"),
+        ("os:getcwd --text a.txt", "brings its own data"),
+    ],
+)
+def test_the_command_explains_bad_input_and_writes_nothing(command, tmp_path, arguments, cause):
+    status, output = command(arguments)
+    assert (status, output.count("\n")) == (1, 1)
+    assert cause in output
+    assert not list(tmp_path.iterdir())
