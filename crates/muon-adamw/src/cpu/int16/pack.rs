@@ -15,8 +15,8 @@ pub(super) type Line = [i32; PANEL];
 
 /// Header line: what one integer unit is worth, as `f32`.
 pub(super) const SCALE: usize = 0;
-/// Header line: the term that Winograd's form adds to every product with this row.
-pub(super) const SURPLUS: usize = 1;
+/// Header line: what Winograd's form must add to every product with this row.
+pub(super) const CORRECTION: usize = 1;
 /// Header line: the row's sum of squares before rounding, as `f32`.
 pub(super) const SQUARES: usize = 2;
 pub(super) const HEADER: usize = 3;
@@ -158,7 +158,7 @@ unsafe fn round_rows<V: Vector>(v: V, squares: &[Square], lane: usize, panel: *m
         // equal entries would all point one way, and five steps would blow that up.
         let rounded_norm = v.sqrt(v.max(v.to_float(rounded_sum), v.splat(1.0)));
         store(line(SCALE), v.div(v.sqrt(sum), rounded_norm));
-        store(line(SURPLUS), surplus);
+        store(line(CORRECTION), v.sub_int(v.splat_int(0), surplus));
         store(line(SQUARES), sum);
     }
 }

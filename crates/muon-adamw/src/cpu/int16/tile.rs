@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use super::PANEL;
 use super::arch::{Tile, Vector, load, store};
-use super::pack::{HEADER, Line, Packed, SCALE, SURPLUS, Square};
+use super::pack::{CORRECTION, HEADER, Line, Packed, SCALE, Square};
 
 /// One left panel, times some right panels, into a row of squares.
 #[derive(Clone, Copy)]
@@ -87,12 +87,22 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
     for first in rows.step_by(ROWS) {
         // SAFETY: lines stay within the panels, and lanes within a line.
         unsafe {
-            let left = |line: usize, r: usize| operands.left.add(line).cast::<i32>().add(first + r);
+            let (left_rows, output_rows) =
+                (operands.left.cast::<i32>().add(first), output.start.add(first * output.stride));
+            let left = |line: usize, r: usize| left_rows.add(line * PANEL + r);
             let right = |line: usize, c: usize| {
                 operands.right.add(place(c).0 * right_step + line).cast::<i32>().add(place(c).1)
             };
 
             let mut sums = [[v.splat_int(0); VECTORS]; ROWS];
+            if V::WINOGRAD {
+                for r in 0..ROWS {
+                    for c in 0..VECTORS {
+                        sums[r][c] = v
+                            .add_int(v.splat_int(*left(CORRECTION, r)), load(right(CORRECTION, c)));
+                    }
+                }
+            }
             for quad in 0..quads {
                 let line = HEADER + 2 * quad;
                 if V::WINOGRAD {
@@ -121,15 +131,9 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
                 let (panel, lane) = place(c);
                 let right_scale = v.mul(load(right(SCALE, c)), v.splat(alpha));
                 for r in 0..ROWS {
-                    let mut sum = sums[r][c];
-                    if V::WINOGRAD {
-                        sum = v.sub_int(sum, v.splat_int(*left(SURPLUS, r)));
-                        sum = v.sub_int(sum, load(right(SURPLUS, c)));
-                    }
                     let scale = v.mul(v.splat(*left(SCALE, r).cast::<f32>()), right_scale);
-                    let target =
-                        output.start.add(panel * output_step + (first + r) * output.stride + lane);
-                    store(target, v.mul_add(v.to_float(sum), scale, load(target)));
+                    let target = output_rows.add(panel * output_step + r * output.stride + lane);
+                    store(target, v.mul_add(v.to_float(sums[r][c]), scale, load(target)));
                 }
             }
         }

@@ -46,6 +46,8 @@ pub(super) trait Vector: Copy + Send + Sync {
     fn splat_int(self, value: i32) -> Self::Int;
     fn to_float(self, a: Self::Int) -> Self::Float;
     /// Wrapping, as `i32`s.
+    fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    /// Wrapping, as `i32`s.
     fn sub_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
     /// Wrapping, as `i16`s.
     fn add_pairs(self, a: Self::Int, b: Self::Int) -> Self::Int;

@@ -52,6 +52,9 @@ impl<const N: usize> Vector for Portable<N> {
     fn to_float(self, a: [i32; N]) -> [f32; N] {
         a.map(|lane| lane as f32)
     }
+    fn add_int(self, a: [i32; N], b: [i32; N]) -> [i32; N] {
+        from_fn(|i| a[i].wrapping_add(b[i]))
+    }
     fn sub_int(self, a: [i32; N], b: [i32; N]) -> [i32; N] {
         from_fn(|i| a[i].wrapping_sub(b[i]))
     }

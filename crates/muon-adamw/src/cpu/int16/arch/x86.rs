@@ -64,6 +64,7 @@ macro_rules! eight_lanes {
             fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
             fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
             fn to_float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
+            fn add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
             fn sub_int(a: __m256i, b: __m256i) -> __m256i = _mm256_sub_epi32(a, b);
             fn add_pairs(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi16(a, b);
             fn pair(first: __m256i, second: __m256i) -> __m256i =
@@ -108,6 +109,7 @@ instruction_set! {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
+        fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn sub_int(a: __m512i, b: __m512i) -> __m512i = _mm512_sub_epi32(a, b);
         fn add_pairs(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
         fn pair(first: __m512i, second: __m512i) -> __m512i =
