@@ -32,7 +32,7 @@ class Preset:
 
 
 DEFAULT = Preset(3, 128, 500, Grid((2e-3, 4e-3, 8e-3)), Grid((7e-3, 0.014, 0.028)))
-QUICK = Preset(2, 64, 200, Grid((5e-3, 0.01, 0.02), (0.1, 0.5, 2.5)), Grid((0.015, 0.03, 0.06)))
+QUICK = Preset(2, 64, 200, Grid((5e-3, 0.01, 0.02)), Grid((0.015, 0.03, 0.06)))
 
 
 def add_parser(subparsers: Any) -> None:
