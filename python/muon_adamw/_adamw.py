@@ -25,7 +25,8 @@ def is_fused(parameter: Tensor) -> bool:
 
 def step(work: Work, measure: bool) -> list[Movement]:
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * work.options.amsgrad
-    columns = [work.state("step"), work.weights, work.grads, *map(work.state, names)]
+    given = [grad.resolve_neg() if grad.is_neg() else grad for grad in work.grads]
+    columns = [work.state("step"), work.weights, given, *map(work.state, names)]
     aligned: list[Row] = []
     movements: list[Movement] = []
     for count, *tensors in zip(*columns, strict=True):

@@ -22,7 +22,7 @@ def build_defaults(keywords: dict[str, Any]) -> Group:
             raise TypeError("algorithm has no default; give it in each parameter group")
         raise TypeError(_core.Options.mistaken_name(key) or f"{key} is not an option of MuonAdamW")
     defaults.update(keywords)
-    _core.Options(defaults | {"algorithm": "adamw"})
+    _parse(defaults | {"algorithm": "adamw"})
     return defaults
 
 
@@ -36,12 +36,16 @@ def parameter_label(index: int, group: Group, position: int) -> str:
     return f"{group_label(index, group)}, parameter {name}"
 
 
-def read_options(index: int, group: Group) -> _core.Options:
-    """The group's options as they are now."""
+def _parse(group: Group) -> _core.Options:
     # Reading a rate from a device would wait for it. Back ends use that tensor where it is.
     on_device = isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu and lr.numel() == 1
+    return _core.Options(group | {"lr": 0.0} if on_device else group)
+
+
+def read_options(index: int, group: Group) -> _core.Options:
+    """The group's options as they are now."""
     try:
-        return _core.Options(group | {"lr": 0.0} if on_device else group)
+        return _parse(group)
     except ValueError as error:
         raise ValueError(f"{group_label(index, group)}: {error}") from None
 

@@ -14,7 +14,7 @@ NAMES = {dtype: name for name, dtype in FLOATS.items()}
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The type of the state of a parameter of this type."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def owns_memory(kind: type[Tensor]) -> bool:
@@ -38,7 +38,7 @@ def storage_fault(tensor: Tensor) -> str | None:
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:
     """Σ‖t‖², on the tensors' device."""
-    if tensors[0].is_cpu:  # Its norm kernel sums in one long chain, which loses digits.
+    if on_host(tensors[0]):  # Its norm kernel sums in one long chain, which loses digits.
         flat = [tensor.reshape(-1) for tensor in tensors]
         return torch.stack([vector.dot(vector) for vector in flat]).sum()
     return torch.stack(torch._foreach_norm(tensors)).square().sum()

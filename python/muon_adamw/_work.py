@@ -129,13 +129,10 @@ def _complete_states(work: Work) -> None:
     for at, state in enumerate(work.states):
         if not names <= state.keys():
             parameter, entries = work.params[at], _entries(work, at)
-            work.states[at] = state | {
-                name: parameter.detach().float()
-                if name == _core.MASTER
-                else new_state(parameter, name, shape).zero_()
-                for name, shape in entries.items()
-                if name not in state
-            }
+            added = {n: new_state(parameter, n, entries[n]).zero_() for n in entries if n not in state}
+            if _core.MASTER in added:
+                added[_core.MASTER].copy_(parameter)
+            work.states[at] = state | added
             work.has_new_state = True
 
 

@@ -1,0 +1,142 @@
+"""The accuracy contract, for every arithmetic."""
+
+import functools
+import pydoc_data.topics
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from inputs import hard_matrices, with_spectrum
+from reference import allowed_error, by_svd, error, plain_loop
+from runs import update_of
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+def result_of(route, matrix, dtype, steps=5, coefficients="jordan"):
+    if route.device == "mps" and dtype == torch.float64:
+        pytest.skip("Apple GPUs have no float64")
+    matrix = matrix.to(route.device, torch.promote_types(dtype, torch.float32))
+    options = {"ns_steps": steps, "ns_coefficients": coefficients, "ns_dtype": dtype}
+    return update_of(matrix, ns_backend=route.backend, **options)
+
+
+@functools.cache
+def hard_cases(shape, dtype, steps, coefficients):
+    iteration = {"steps": steps, "coefficients": coefficients}
+    cases = []
+    for name, matrix in hard_matrices(*shape).items():
+        # An SVD would invent singular values of 1e-16, which many steps make visible.
+        exact = plain_loop(matrix, torch.float64, **iteration)
+        cases.append((name, matrix, exact, allowed_error(matrix, dtype, exact, **iteration)))
+    return cases
+
+
+def assert_contract_on_hard_inputs(route, shape, dtype, steps=5, coefficients="jordan"):
+    beyond = {
+        name: (found, allowed)
+        for name, matrix, exact, allowed in hard_cases(shape, dtype, steps, coefficients)
+        if not (found := error(result_of(route, matrix, dtype, steps, coefficients), exact)) <= allowed
+    }
+    assert not beyond
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(200, 600), (270, 270)], ids=str)
+def test_hard_inputs(route, shape, dtype):
+    assert_contract_on_hard_inputs(route, shape, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("steps", range(1, 13))
+def test_hard_inputs_at_any_number_of_steps(route, steps, dtype):
+    assert_contract_on_hard_inputs(route, (64, 160), dtype, steps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("coefficients", "steps"),
+    [
+        ("polar_express", 5),
+        ("you", 5),
+        ((1.5, -0.5, 0.0), 12),
+        ((2.0, -1.5, 0.5), 8),
+        (((7.0, -19.0, 13.4), (4.0, -2.8, 0.5), (2.0, -1.2, 0.25)), 3),
+    ],
+    ids=str,
+)
+def test_hard_inputs_with_other_coefficients(route, coefficients, steps, dtype):
+    assert_contract_on_hard_inputs(route, (100, 280), dtype, steps, coefficients)
+
+
+@settings(max_examples=60)
+@given(
+    short=st.integers(1, 150),
+    extra=st.sampled_from([0, 1, 7, 100, 700]),
+    tall=st.booleans(),
+    rank=st.integers(1, 150),
+    decay=st.floats(0, 3),
+    scale=st.integers(-12, 4),
+    steps=st.integers(1, 12),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_random_spectra(route, short, extra, tall, rank, decay, scale, steps, dtype):
+    torch.manual_seed(short + extra)
+    spectrum = torch.arange(1.0, short + 1) ** -decay * (torch.arange(short) < rank)
+    matrix = with_spectrum(spectrum * 10.0**scale, short + extra)
+    matrix = matrix.T.contiguous() if tall else matrix
+    steps = min(steps, 5) if dtype == torch.float64 else steps
+    exact = by_svd(matrix, steps)
+    allowed = allowed_error(matrix, dtype, exact, steps=steps)
+    assert error(result_of(route, matrix, dtype, steps), exact) <= allowed
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (2, 100_003), (50_001, 7), (17, 33)])
+def test_extreme_shapes(route, shape):
+    matrix = torch.randn(shape)
+    assert error(result_of(route, matrix, torch.bfloat16), by_svd(matrix)) < 0.01
+
+
+def test_a_matrix_large_enough_for_blocked_symmetric_products(route):
+    matrix = torch.randn(1030, 1600) * torch.arange(1.0, 1031).unsqueeze(1) ** -0.5
+    exact = plain_loop(matrix, torch.float32)
+    assert error(result_of(route, matrix, torch.bfloat16), exact) < 0.01
+
+
+@pytest.fixture(scope="module")
+def real_gradients():
+    """Of pretrained distilgpt2's first and last layers, on a page of Python's manual."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    text = pydoc_data.topics.topics["specialnames"][:8000]
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
+    tokens = tokens[0, :1024].view(4, 256)
+    model(tokens, labels=tokens).loss.backward()
+    first, last = model.transformer.h[0], model.transformer.h[-1]
+    gradients = {
+        "query": first.attn.c_attn.weight.grad[:, :768],
+        "one head of keys": last.attn.c_attn.weight.grad[:, 768:832],
+        "thin slice": last.attn.c_proj.weight.grad[:8],
+        "down": last.mlp.c_proj.weight.grad,
+    }
+    return {
+        name: (gradient.contiguous(), plain_loop(gradient, torch.float64), {})
+        for name, gradient in gradients.items()
+    }
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_real_gradients(route, real_gradients, dtype):
+    for name, (gradient, exact, plain_errors) in real_gradients.items():
+        if dtype.itemsize == 2 and dtype not in plain_errors:
+            plain_errors[dtype] = error(plain_loop(gradient, dtype, emulate=True), exact)
+        allowed = {
+            torch.bfloat16: plain_errors.get(dtype, 0) / 3,
+            torch.float16: max(2 * plain_errors.get(dtype, 0), 5e-3),
+            torch.float32: 2e-5,
+            torch.float64: 1e-12,
+        }[dtype]
+        assert error(result_of(route, gradient, dtype), exact) <= allowed, name

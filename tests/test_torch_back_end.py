@@ -1,0 +1,194 @@
+"""What makes the PyTorch back end fit for a GPU, checked on any device."""
+
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from reference import by_svd, error
+from runs import adamw, assert_same, give_gradients, hybrid, muon, parameter, params_of, snapshot, train
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from muon_adamw import MuonAdamW, _tensors, _work
+from muon_adamw import zeropower_via_newton_schulz as zeropower
+from muon_adamw.backends import operations, stacked
+
+
+class Recorder(TorchDispatchMode):
+    """Counts operations, and follows the bytes of the storages that they create."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.dtypes, self.live, self.peak = Counter(), set(), {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.calls[function.__name__] += 1
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)}
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            self.dtypes.add(tensor.dtype)
+            if id(storage := tensor.untyped_storage()) not in given and tensor.dtype != torch.uint8:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage), None)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Takes every path that tensors outside the host's memory take."""
+    for module in (_work, _tensors):
+        monkeypatch.setattr(module, "on_host", lambda _: False)
+    monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu", "cuda", "mps", "xpu", "meta"})
+
+
+def recorded_step(groups, **options):
+    optimizer = train(MuonAdamW(groups, ns_backend="torch", **options), [0])
+    with Recorder() as recorder:
+        optimizer.step()
+    return recorder
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.float32, {"normuon_beta2": 0.9, "cautious_decay": True, "track_updates": True}),
+        (torch.bfloat16, {"master_weights": True}),
+    ],
+    ids=str,
+)
+def test_operations_grow_with_buckets_and_not_with_parameters(device, dtype, options):
+    def calls(layers):
+        matrices = [parameter(*shape, dtype=dtype) for shape in layers * [(8, 24), (24, 8)]]
+        vectors = [parameter(8, dtype=dtype) for _ in range(layers)]
+        counted = recorded_step([muon(*matrices), adamw(*vectors)], **options).calls
+        return {name: count for name, count in counted.items() if not name.startswith("empty")}
+
+    assert calls(2) == calls(11)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_step_reads_from_the_device_once_and_makes_no_wider_type(device, monkeypatch):
+    reads, tolist = [], torch.Tensor.tolist
+    optimizer = train(hybrid(ns_backend="torch", track_updates=True), [0])
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(1) or tolist(tensor))
+    with Recorder() as recorder:
+        optimizer.step()
+    assert len(reads) + recorder.calls["_local_scalar_dense.default"] == 1
+    assert not recorder.dtypes & {torch.float64, torch.bfloat16}
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_the_device_check_names_a_nan(device):
+    optimizer = hybrid(ns_backend="torch")
+    give_gradients(optimizer)
+    params_of(optimizer)[2].grad[3, 3] = float("nan")
+    with pytest.warns(RuntimeWarning, match=r"in group 0, parameter 'twin' \("):
+        optimizer.step()
+
+
+def test_unchecked_steps_never_read_a_value_even_from_a_rate_on_the_device():
+    with torch.device("meta"):  # Reading any value from it is an error.
+        weight = parameter(8, 24)
+        weight.grad = torch.randn(8, 24)
+        optimizer = MuonAdamW([muon(weight)], lr=torch.tensor(0.1), on_nonfinite="ignore")
+    optimizer.step()
+    assert optimizer.state[weight]["momentum_buffer"].is_meta
+
+
+@pytest.mark.parametrize("fast_float16", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((16, 16), {"normuon_beta2": 0.9}),
+        ((8, 96), {"cautious_decay": True, "track_updates": True}),
+        ((96, 16), {"ns_dtype": torch.float64}),
+        ((16, 48), {"muon_transposed": True, "muon_shape": (3, 16, 16), "normuon_beta2": 0.9}),
+        ((48, 16), {"muon_split_sizes": (7, 1), "muon_interleaved": True}),
+    ],
+    ids=str,
+)
+def test_scratch_stays_within_the_limit(monkeypatch, shape, options, fast_float16):
+    monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"} if fast_float16 else set())
+    params, limit = [parameter(*shape) for _ in range(40)], 100_000
+    assert limit / 4 < recorded_step([muon(*params)], ns_batch_max_bytes=limit, **options).peak <= limit
+
+
+@pytest.mark.parametrize(("side", "share"), [(1024, 0.75), (4096, 0.5625)])
+def test_large_symmetric_products_skip_their_upper_blocks(side, share):
+    with FlopCounterMode(display=False) as counter:
+        zeropower(torch.empty(side, 4 * side, device="meta"))
+    symmetric, general = 2 * (2 * 4 + 14), 2 * 2 * 4
+    assert counter.get_total_flops() == (share * symmetric + general) * side**3
+
+
+@pytest.mark.parametrize("name", ["torch", "plain"])
+def test_inductor_rounds_where_eager_mode_rounds(device, name):
+    matrix = torch.randn(2, 8, 24)
+    compiled = zeropower(matrix, compiled=True, backend=name)
+    assert error(compiled, zeropower(matrix, backend=name)) < 2e-3
+    assert error(compiled, by_svd(matrix)) < 0.05
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Compiles through Dynamo alone, which is quick, and lists the graphs."""
+    made, real = [], torch.compile
+
+    def traced(function, *, options, **settings):
+        return real(function, backend=lambda graph, _: made.append(graph) or graph, **settings)
+
+    monkeypatch.setattr(torch, "compile", traced)
+    monkeypatch.setattr(operations, "_compiled", {})
+    monkeypatch.setattr(stacked, "_warmed_up", set())
+    return made
+
+
+def test_each_shape_compiles_once_however_many_there_are(graphs):
+    for _ in range(2):
+        for columns in range(2, 4 + torch._dynamo.config.recompile_limit):
+            matrix = torch.randn(2, columns)
+            assert error(zeropower(matrix, 1, compiled=True), by_svd(matrix, 1)) < 0.01
+    assert len(graphs) == 2 + torch._dynamo.config.recompile_limit
+
+
+def test_padding_keeps_one_compiled_shape_and_gets_no_state(device, graphs, monkeypatch):
+    def run(**options):
+        torch.manual_seed(0)
+        params = [parameter(8, 24) for _ in range(5)]
+        options |= {"ns_backend": "torch", "ns_dtype": torch.float32, "normuon_beta2": 0.9}
+        optimizer = MuonAdamW([muon(*params)], ns_batch_size=3, lr=0.1, **options)
+        for inactive in (1, 4, 2):
+            give_gradients(optimizer, inactive)
+            for p in params[:inactive]:
+                p.grad = None
+            optimizer.step()
+        return snapshot(optimizer)
+
+    monkeypatch.setattr(stacked, "COMPILED_DEVICES", {device.type})
+    torch.testing.assert_close(run(ns_compile=True), run(), rtol=1e-4, atol=1e-5)
+    assert len(graphs) == 1
+
+
+def test_ns_compile_has_no_effect_on_a_cpu_step(graphs):
+    compiled, eager = (train(hybrid(ns_backend="torch", ns_compile=flag), [0]) for flag in (True, False))
+    assert_same(snapshot(compiled), snapshot(eager))
+    assert not graphs
+
+
+def test_a_compile_error_reaches_the_caller_before_anything_changes(graphs, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(stacked, "COMPILED_DEVICES", {"cpu"})
+    monkeypatch.setattr(torch, "compile", broken)
+    optimizer = train(hybrid(ns_backend="torch"), [0])
+    optimizer.param_groups[0]["ns_compile"] = True
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="no compiler"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
