@@ -7,8 +7,9 @@ import statistics
 import time
 
 import torch
-from muon_adamw import audit, route
 from torch import nn
+
+from muon_adamw import audit, route
 
 LAYERS, EXPERTS, WIDTH = 65, 256, 512
 REPEATS = 5

@@ -14,9 +14,10 @@ from functools import partial
 import timm
 import torch
 import transformers
-from muon_adamw import audit, route
 from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from muon_adamw import audit, route
 
 TIMM_MODELS = """
 resnet18 resnext50_32x4d seresnet50 densenet121 vgg11 regnety_016 efficientnet_b0 inception_v3

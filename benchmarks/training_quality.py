@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 import torch
+
 from muon_adamw import MuonAdamW
 from muon_adamw.comparison.summary import Spread
 from muon_adamw.training.checkpoint import Recipe

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Singular value i of real momentum falls about as i to this power; see docs/performance.md.
-SPECTRUM_DECAY = 0.8
+# Singular value i of distilgpt2's gradients falls about as 1 / i to this power.
+SPECTRUM_DECAY = 1.1
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ def assert_contract_on_hard_inputs(route, shape, dtype, steps=5, coefficients="j
     beyond = {
         name: (found, allowed)
         for name, matrix, exact, allowed in hard_cases(shape, dtype, steps, coefficients)
-        if not (found := error(result_of(route, matrix, dtype, steps, coefficients), exact)) <= allowed
+        if not (found := error(result_of(route, matrix, dtype, steps, coefficients), exact))
+        <= allowed
     }
     assert not beyond
 

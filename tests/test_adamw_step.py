@@ -17,7 +17,9 @@ def parameters(dtype=torch.float32):
 def test_equals_pytorch_adamw_with_its_state_names(device, dtype, extra):
     ours = train(MuonAdamW([adamw(*parameters(dtype))], **SETTINGS, **extra), range(5))
     for fused in (True, False):
-        theirs = train(torch.optim.AdamW(parameters(dtype), fused=fused, **SETTINGS, **extra), range(5))
+        theirs = train(
+            torch.optim.AdamW(parameters(dtype), fused=fused, **SETTINGS, **extra), range(5)
+        )
         tolerance = {"rtol": 0, "atol": 0} if fused else {}
         torch.testing.assert_close(
             (ours.param_groups[0]["params"], ours.state_dict()["state"]),

@@ -78,7 +78,9 @@ def test_format_1_always_loads():
     for p, gradient in zip(params_of(optimizer), saved["next gradients"], strict=True):
         p.grad = gradient
     optimizer.step()
-    torch.testing.assert_close(optimizer.state_dict()["state"], saved["next state"], rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"], saved["next state"], rtol=0, atol=1e-4
+    )
 
 
 def in_group(index, **changes):
@@ -125,10 +127,27 @@ def test_a_misfit_is_named_and_changes_nothing(damage, message):
 def test_a_damaged_checkpoint_is_refused_or_can_be_stepped(data):
     optimizer = train(hybrid(**EVERYTHING), [0])
     before, checkpoint = snapshot(optimizer), copy.deepcopy(optimizer.state_dict())
-    holders = [checkpoint, checkpoint["state"], *checkpoint["state"].values(), *checkpoint["param_groups"]]
+    holders = [
+        checkpoint,
+        checkpoint["state"],
+        *checkpoint["state"].values(),
+        *checkpoint["param_groups"],
+    ]
     holder = data.draw(st.sampled_from(holders))
     key = data.draw(st.sampled_from(list(holder)))
-    junk = [None, -1, 2**70, "x", [], [[1]], {}, {"a": 1}, torch.ones(3), torch.ones(2, 2).long(), 0.5]
+    junk = [
+        None,
+        -1,
+        2**70,
+        "x",
+        [],
+        [[1]],
+        {},
+        {"a": 1},
+        torch.ones(3),
+        torch.ones(2, 2).long(),
+        0.5,
+    ]
     if data.draw(st.booleans()):
         del holder[key]
     else:
@@ -151,7 +170,10 @@ def test_execution_options_are_kept_when_missing_or_when_asked():
     checkpoint = train(hybrid(ns_batch_size=2), [0]).state_dict()
     keeping = hybrid(ns_backend="torch", keep_execution_options=True)
     keeping.load_state_dict(checkpoint)
-    assert [keeping.param_groups[0][key] for key in ("ns_backend", "ns_batch_size")] == ["torch", None]
+    assert [keeping.param_groups[0][key] for key in ("ns_backend", "ns_batch_size")] == [
+        "torch",
+        None,
+    ]
     for group in checkpoint["param_groups"]:
         del group["ns_batch_size"]
     optimizer = hybrid(ns_batch_size=5)

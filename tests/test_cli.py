@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+
 from muon_adamw.cli import main
 from muon_adamw.cli.errors import describe
 from muon_adamw.cli.loader import load_function

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 import torch
-from muon_adamw import Grid, MuonAdamW, compare
 from tiny_task import batches, loss, make_model, task
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from muon_adamw import Grid, MuonAdamW, compare
 
 
 def test_the_baseline_equals_a_hand_written_adamw_loop():

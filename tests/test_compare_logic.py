@@ -5,6 +5,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from muon_adamw import Grid
 from muon_adamw.comparison.chart import Axis
 from muon_adamw.comparison.run import Point, Run

@@ -9,10 +9,11 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from muon_adamw import Grid, compare
-from muon_adamw.cli import main
 from tiny_task import batches, loss, make_model, task
 from torch import nn
+
+from muon_adamw import Grid, compare
+from muon_adamw.cli import main
 
 
 def outcomes(comparison):

@@ -9,7 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from runs import adamw, assert_same, give_gradients, hybrid, muon, parameter, params_of, snapshot, train, update_of
+from runs import (
+    adamw,
+    assert_same,
+    give_gradients,
+    hybrid,
+    muon,
+    parameter,
+    params_of,
+    snapshot,
+    train,
+    update_of,
+)
 from torch.optim import lr_scheduler as schedulers
 
 from muon_adamw import MuonAdamW, _adamw, _keywords
@@ -154,7 +165,9 @@ def test_threaded_steps_work_after_a_fork(threads):
     optimizer = train(MuonAdamW([muon(weight)]), [0])
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe()
-    child = context.Process(target=lambda: (optimizer.step(), sender.send(weight.tolist())), daemon=True)
+    child = context.Process(
+        target=lambda: (optimizer.step(), sender.send(weight.tolist())), daemon=True
+    )
     child.start()
     optimizer.step()
     assert receiver.poll(60)

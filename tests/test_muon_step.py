@@ -5,7 +5,18 @@ import reference
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import adamw, assert_same, give_gradients, hybrid, muon, parameter, params_of, snapshot, train, update_of
+from runs import (
+    adamw,
+    assert_same,
+    give_gradients,
+    hybrid,
+    muon,
+    parameter,
+    params_of,
+    snapshot,
+    train,
+    update_of,
+)
 
 from muon_adamw import MuonAdamW, _core
 
@@ -21,7 +32,12 @@ GEOMETRIES = {
     "interleaved": ((36, 9), {"muon_split_sizes": (4, 1, 1), "muon_interleaved": True}),
     "interleaved experts": (
         (2, 9, 12),
-        {"muon_shape": (2, 12, 9), "muon_transposed": True, "muon_split_sizes": (1, 1), "muon_interleaved": True},
+        {
+            "muon_shape": (2, 12, 9),
+            "muon_transposed": True,
+            "muon_split_sizes": (1, 1),
+            "muon_interleaved": True,
+        },
     ),
     "view across the storage's rows": ((12, 10), {"muon_shape": (8, 15), "muon_transposed": True}),
 }
@@ -139,13 +155,22 @@ def test_each_matrix_gets_the_update_that_it_would_get_alone(backend, geometry):
 
 
 @pytest.mark.parametrize(
-    "limits", [{"ns_batched": False}, {"ns_batch_size": 2}, {"ns_batch_max_bytes": 1}, {"ns_batch_max_bytes": 60_000}], ids=str
+    "limits",
+    [
+        {"ns_batched": False},
+        {"ns_batch_size": 2},
+        {"ns_batch_max_bytes": 1},
+        {"ns_batch_max_bytes": 60_000},
+    ],
+    ids=str,
 )
 def test_batched_equals_individual(backend, limits):
     def run(groups_of, **options):
         torch.manual_seed(0)
         params = [parameter(*shape) for shape in 7 * [(12, 40)] + 3 * [(40, 12)]]
-        optimizer = MuonAdamW(groups_of(params), lr=0.05, ns_backend=backend, ns_dtype=torch.float32, **options)
+        optimizer = MuonAdamW(
+            groups_of(params), lr=0.05, ns_backend=backend, ns_dtype=torch.float32, **options
+        )
         for step in range(3):
             give_gradients(optimizer, step)
             params[step].grad = params[9].grad = None

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from reference import by_svd, error, plain_loop
+from runs import update_of
 
 from muon_adamw import zeropower_via_newton_schulz as zeropower
 from muon_adamw.backends import operations
@@ -71,8 +72,7 @@ def test_autocast_and_reduced_matmul_precision_have_no_effect(backend, device):
 def test_the_gpu_recipe_runs_in_real_float16(monkeypatch):
     monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"})
     matrix = torch.randn(3, 12, 40)
-    assert 1e-4 < error(zeropower(matrix, dtype=torch.float16, backend="torch"), by_svd(matrix)) < 5e-3
-    assert error(zeropower(matrix, backend="torch"), by_svd(matrix)) < 0.01
+    assert 1e-4 < error(update_of(matrix, ns_backend="torch"), by_svd(matrix)) < 0.01
 
 
 @pytest.mark.parametrize(

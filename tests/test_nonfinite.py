@@ -25,7 +25,10 @@ def test_the_whole_step_is_skipped_counted_and_named(backend, at, name, value, s
     assert_same(snapshot(optimizer), snapshot(clean))
     report = optimizer.report()
     assert report.skipped_steps == 1
-    assert [(g.steps, g.nonfinite) for g in report.groups] == [(steps_before, at < 3), (steps_before, at >= 3)]
+    assert [(g.steps, g.nonfinite) for g in report.groups] == [
+        (steps_before, at < 3),
+        (steps_before, at >= 3),
+    ]
     assert_same(snapshot(train(optimizer, [5])), snapshot(train(clean, [5])))
 
 
@@ -49,7 +52,9 @@ def test_the_largest_accepted_gradient_never_overflows_the_state(backend):
     for _ in range(200):
         optimizer.step()
     weights, state = snapshot(optimizer)
-    assert all(t.isfinite().all() for t in weights + [t for s in state.values() for t in s.values()])
+    assert all(
+        t.isfinite().all() for t in weights + [t for s in state.values() for t in s.values()]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:MuonAdamW skipped")
@@ -66,7 +71,9 @@ def test_the_fiftieth_skip_in_a_row_raises(device):
 
 
 def test_raise_changes_nothing_and_ignore_does_not_hide_the_nan(backend):
-    strict, lax = (hybrid(ns_backend=backend, on_nonfinite=policy) for policy in ("raise", "ignore"))
+    strict, lax = (
+        hybrid(ns_backend=backend, on_nonfinite=policy) for policy in ("raise", "ignore")
+    )
     before = snapshot(strict)
     spoil(strict)
     with pytest.raises(NonFiniteGradientError, match="'wide'"):

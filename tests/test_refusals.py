@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from runs import adamw, assert_same, give_gradients, hybrid, muon, parameter, params_of, snapshot, train
+from runs import (
+    adamw,
+    assert_same,
+    give_gradients,
+    hybrid,
+    muon,
+    parameter,
+    params_of,
+    snapshot,
+    train,
+)
 
 from muon_adamw import MuonAdamW
 
@@ -41,7 +51,10 @@ BAD_GROUPS = [
     (muon(use_muon=True), "use_muon.*algorithm="),
     (muon(on_nonfinite="raise"), "whole optimizer"),
     (muon(named(SHARED), ("again", SHARED)), "'culprit' and .*'again' are the same tensor"),
-    (muon(named(BUFFER[:5].detach()), ("other", BUFFER[4:].detach())), "'culprit' and .*share memory"),
+    (
+        muon(named(BUFFER[:5].detach()), ("other", BUFFER[4:].detach())),
+        "'culprit' and .*share memory",
+    ),
     (adamw(named(torch.zeros(3).expand(2, 3))), "'culprit'.*expand"),
     (adamw(named(torch.eye(2).to_sparse())), "'culprit'.*not dense"),
     (adamw(named(torch.ones(2, dtype=torch.complex64))), "'culprit'.*complex64"),

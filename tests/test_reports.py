@@ -18,7 +18,9 @@ def test_update_ratio_is_the_relative_change_of_each_group(backend, options):
     give_gradients(optimizer, 1)
     params_of(optimizer)[1].grad = None
     optimizer.step()
-    for old, group, record in zip(before, optimizer.param_groups, optimizer.report().groups, strict=True):
+    for old, group, record in zip(
+        before, optimizer.param_groups, optimizer.report().groups, strict=True
+    ):
         expected = ((flat(group) - old).norm() / old.norm()).item()
         assert record.update_ratio == pytest.approx(expected, rel=1e-5)
 
@@ -52,7 +54,11 @@ def test_records_table_and_flat_keys():
         ("adamw", 0, None, 0, ""),
     ]
     numbers = report.to_dict()
-    assert (numbers["hidden.1/numel"], numbers["\x1b[31m/lr"], numbers["skipped_steps"]) == (36, 0.5, 0)
+    assert (numbers["hidden.1/numel"], numbers["\x1b[31m/lr"], numbers["skipped_steps"]) == (
+        36,
+        0.5,
+        0,
+    )
     assert all(math.isfinite(number) for number in numbers.values())
     assert len(str(report).splitlines()) == 6
     assert "\x1b" not in str(report)

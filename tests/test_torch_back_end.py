@@ -6,7 +6,17 @@ from collections import Counter
 import pytest
 import torch
 from reference import by_svd, error
-from runs import adamw, assert_same, give_gradients, hybrid, muon, parameter, params_of, snapshot, train
+from runs import (
+    adamw,
+    assert_same,
+    give_gradients,
+    hybrid,
+    muon,
+    parameter,
+    params_of,
+    snapshot,
+    train,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -115,7 +125,11 @@ def test_unchecked_steps_never_read_a_value_even_from_a_rate_on_the_device():
 def test_scratch_stays_within_the_limit(monkeypatch, shape, options, fast_float16):
     monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"} if fast_float16 else set())
     params, limit = [parameter(*shape) for _ in range(40)], 100_000
-    assert limit / 4 < recorded_step([muon(*params)], ns_batch_max_bytes=limit, **options).peak <= limit
+    assert (
+        limit / 4
+        < recorded_step([muon(*params)], ns_batch_max_bytes=limit, **options).peak
+        <= limit
+    )
 
 
 @pytest.mark.parametrize(("side", "share"), [(1024, 0.75), (4096, 0.5625)])
@@ -175,7 +189,9 @@ def test_padding_keeps_one_compiled_shape_and_gets_no_state(device, graphs, monk
 
 
 def test_ns_compile_has_no_effect_on_a_cpu_step(graphs):
-    compiled, eager = (train(hybrid(ns_backend="torch", ns_compile=flag), [0]) for flag in (True, False))
+    compiled, eager = (
+        train(hybrid(ns_backend="torch", ns_compile=flag), [0]) for flag in (True, False)
+    )
     assert_same(snapshot(compiled), snapshot(eager))
     assert not graphs
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from muon_adamw.cli import main, train
 from muon_adamw.training.loop import Trainer
 from muon_adamw.training.model import ByteGPT

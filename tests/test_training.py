@@ -7,13 +7,14 @@ import tracemalloc
 
 import pytest
 import torch
+from torch import nn
+
 from muon_adamw import route
 from muon_adamw.training.devices import to_device
 from muon_adamw.training.files import write_atomically
 from muon_adamw.training.loop import Trainer
 from muon_adamw.training.model import ByteGPT
 from muon_adamw.training.text import MIN_BYTES, Text
-from torch import nn
 
 
 @pytest.fixture

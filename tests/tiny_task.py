@@ -1,8 +1,9 @@
 """A regression so small that a whole comparison takes a moment."""
 
 import torch
-from muon_adamw import Grid
 from torch import nn
+
+from muon_adamw import Grid
 
 FIXED = Grid([0.01], [0.1])
 

@@ -129,7 +129,9 @@ def _complete_states(work: Work) -> None:
     for at, state in enumerate(work.states):
         if not names <= state.keys():
             parameter, entries = work.params[at], _entries(work, at)
-            added = {n: new_state(parameter, n, entries[n]).zero_() for n in entries if n not in state}
+            added = {
+                n: new_state(parameter, n, entries[n]).zero_() for n in entries if n not in state
+            }
             if _core.MASTER in added:
                 added[_core.MASTER].copy_(parameter)
             work.states[at] = state | added

@@ -2,9 +2,10 @@ import json
 
 import pytest
 import transformers
+from tiny_models import tiny
+
 from muon_adamw import route
 from muon_adamw.cli import main
-from tiny_models import tiny
 
 
 def audit_json(capsys, *arguments):

@@ -7,10 +7,11 @@ import weakref
 
 import pytest
 import torch
-from muon_adamw import MuonAdamW, RoutingError, audit, route
 from timm.scheduler import CosineLRScheduler
 from torch import nn
 from torch.optim import lr_scheduler
+
+from muon_adamw import MuonAdamW, RoutingError, audit, route
 
 
 class Net(nn.Module):

@@ -3,9 +3,10 @@
 import pytest
 import timm
 import torch
-from muon_adamw import MuonAdamW
 from tiny_models import EXPERTS, HEAD_DIM, HEADS, INNER, WIDTH, tiny, tokens
 from torch import nn
+
+from muon_adamw import MuonAdamW
 
 # This scale tells (out, in) from (in, out), which the default does not.
 OPTIONS = {"lr": 0.02, "ns_dtype": torch.float64, "lr_scale": "spectral"}

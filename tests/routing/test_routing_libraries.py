@@ -8,9 +8,10 @@ import pytest
 import timm
 import torch
 import transformers
-from muon_adamw import route
 from tiny_models import EXPERTS, HEAD_DIM, INNER, WIDTH, tiny
 from torch import nn
+
+from muon_adamw import route
 
 
 def reasons(routing, *suffixes):

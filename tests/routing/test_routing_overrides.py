@@ -2,8 +2,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from muon_adamw import RoutingError, route
 from torch import nn
+
+from muon_adamw import RoutingError, route
 
 
 def build():

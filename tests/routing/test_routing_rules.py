@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from muon_adamw import Layout, RoutingError, register_rule, route
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
+
+from muon_adamw import Layout, RoutingError, register_rule, route
 
 
 def holding(**members):

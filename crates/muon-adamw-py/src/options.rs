@@ -3,7 +3,7 @@
 use muon_adamw::geometry::Geometry;
 use muon_adamw::options::{self, Dtype, Options};
 use muon_adamw::plan::{self, Limits, Member};
-use muon_adamw::recipe::{Arithmetic, Product, Recipe, least_precision};
+use muon_adamw::recipe::{Arithmetic, Product, Recipe, working_dtype};
 use muon_adamw::state;
 use pyo3::exceptions::{PyAttributeError, PyValueError};
 use pyo3::prelude::*;
@@ -75,24 +75,19 @@ impl PyOptions {
     }
 
     fn working_dtype(&self, fast_float16: bool) -> &'static str {
-        least_precision(&self.0).working(fast_float16).name()
+        working_dtype(&self.0, fast_float16).name()
     }
 
-    fn runs(
-        &self,
-        working: &str,
-        short: usize,
-        long: usize,
-    ) -> PyResult<Vec<(f64, Vec<ProductTuple>)>> {
-        let recipe = Recipe::new(&self.0, Arithmetic::General(dtype(working)?), short, long);
+    fn runs(&self, short: usize, long: usize) -> Vec<(f64, Vec<ProductTuple>)> {
+        let recipe = Recipe::new(&self.0, Arithmetic::General, short, long);
         let tuple = |&Product { target, left, right, alpha, beta, gamma }: &Product| {
             (target as usize, left as usize, right as usize, alpha, beta, gamma)
         };
-        Ok(recipe
+        recipe
             .runs
             .iter()
             .map(|run| (run.growth, run.products.iter().map(tuple).collect()))
-            .collect())
+            .collect()
     }
 
     fn scratch_bytes(&self, shape: Vec<usize>, state: &str, working: &str) -> PyResult<usize> {

@@ -14,6 +14,9 @@ const HIGH_RANK_GROWTH: f64 = 500.0;
 /// Over all runs, 16-bit rounding noise in a null space stays below the real directions up to
 /// this growth. Seven default steps make 5,753.
 const SIXTEEN_BIT_GROWTH: f64 = 6000.0;
+/// In floating point, real gradients with at most this short side come out up to three times more
+/// accurate with the restart after step 2, and larger ones with it after step 3.
+const FEW_DIRECTIONS: usize = 128;
 /// Q is never corrected within a run, so errors also add up with its length.
 const LONGEST_RUN: usize = 5;
 
@@ -101,11 +104,21 @@ impl Shortcut {
     }
 }
 
-/// The least precision that a back end may work in. It is `ns_dtype`, unless so many steps are
-/// taken that 16 bits would give mostly noise.
-pub fn least_precision(options: &Options) -> Dtype {
-    let table = options.ns_coefficients.table(options.ns_steps);
-    if growth(&table) <= SIXTEEN_BIT_GROWTH { options.ns_dtype } else { options.ns_dtype.widened() }
+/// Whether 16-bit arithmetic, integer or float16, meets the accuracy that the options ask for.
+/// It does only for bfloat16, and not if so many steps are taken that it would give mostly noise.
+pub fn allows_sixteen_bits(options: &Options) -> bool {
+    options.ns_dtype == Dtype::BFloat16
+        && growth(&options.ns_coefficients.table(options.ns_steps)) <= SIXTEEN_BIT_GROWTH
+}
+
+/// The type for a library's products. bfloat16 itself is never used: it is no faster than float16,
+/// and eight times as coarse.
+pub fn working_dtype(options: &Options, fast_float16: bool) -> Dtype {
+    if fast_float16 && allows_sixteen_bits(options) {
+        Dtype::Float16
+    } else {
+        options.ns_dtype.widened()
+    }
 }
 
 /// How a back end multiplies.
@@ -115,8 +128,8 @@ pub enum Arithmetic {
     Int16,
     /// Floating point, one triangle of each symmetric product.
     Triangular,
-    /// A library's general products, in this type.
-    General(Dtype),
+    /// Floating point, through a library's general products.
+    General,
 }
 
 /// The whole iteration for matrices of one shape.
@@ -140,11 +153,11 @@ impl Recipe {
         let gram_pays = match arithmetic {
             Arithmetic::Int16 => true,
             Arithmetic::Triangular => long > short,
-            // The Gram form would spend all the precision that a float16 request has to give.
-            Arithmetic::General(Dtype::Float16) if options.ns_dtype == Dtype::Float16 => false,
-            Arithmetic::General(_) => 2 * long > 3 * short,
+            Arithmetic::General => 2 * long > 3 * short,
         };
-        let runs = cut_into_runs(&table, if gram_pays { LONGEST_RUN } else { 1 });
+        let longest = if gram_pays { LONGEST_RUN } else { 1 };
+        let restart_early = arithmetic != Arithmetic::Int16 && short <= FEW_DIRECTIONS;
+        let runs = cut_into_runs(&table, longest, restart_early);
         let may_join = table.len() <= LONGEST_RUN && growth(&table) <= HIGH_RANK_GROWTH;
         let shortcut = match runs[..] {
             [first, second] if arithmetic == Arithmetic::Int16 && may_join => {
@@ -176,13 +189,18 @@ impl Recipe {
     }
 }
 
-fn cut_into_runs(mut table: &[Triple], longest: usize) -> Vec<&[Triple]> {
+/// The fewest safe runs. The one that is left short comes first if `restart_early`, else last.
+fn cut_into_runs(mut table: &[Triple], longest: usize, restart_early: bool) -> Vec<&[Triple]> {
     let mut runs = Vec::new();
     while !table.is_empty() {
-        let safe =
-            (2..=longest.min(table.len())).take_while(|&n| growth(&table[..n]) <= SAFE_GROWTH);
-        let (run, rest) = table.split_at(safe.last().unwrap_or(1));
-        runs.push(run);
+        let take = |steps: usize| match restart_early {
+            true => (&table[table.len() - steps..], &table[..table.len() - steps]),
+            false => table.split_at(steps),
+        };
+        let longer = (2..=longest.min(table.len())).map(take);
+        let (run, rest) =
+            longer.take_while(|(run, _)| growth(run) <= SAFE_GROWTH).last().unwrap_or(take(1));
+        runs.insert(if restart_early { 0 } else { runs.len() }, run);
         table = rest;
     }
     runs

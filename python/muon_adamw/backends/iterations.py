@@ -28,16 +28,23 @@ class PlainLoop(NamedTuple):
     table: tuple[tuple[float, float, float], ...]
 
 
+def _times(number: float, tensor: Tensor) -> Tensor:
+    """Inductor would round the number to half precision first, which eager mode does not."""
+    if torch.compiler.is_compiling() and tensor.element_size() == 2:
+        return (number * tensor.float()).to(tensor.dtype)
+    return number * tensor
+
+
 def run_plain(matrix: Tensor, loop: PlainLoop) -> Tensor:
     """The definition, one operation at a time."""
     tall = matrix.size(-2) > matrix.size(-1)
     x = matrix.to(loop.dtype)
     x = x.mT if tall else x
-    divisor = loop.norm_margin * x.norm(dim=(-2, -1), keepdim=True) + loop.eps
+    divisor = _times(loop.norm_margin, x.norm(dim=(-2, -1), keepdim=True)) + loop.eps
     x = x / divisor.masked_fill(divisor == 0, 1)
     for a, b, c in loop.table:
         r = x @ x.mT
-        x = a * x + (b * r + (c * r) @ r) @ x
+        x = _times(a, x) + (_times(b, r) + _times(c, r) @ r) @ x
     return x.mT if tall else x
 
 

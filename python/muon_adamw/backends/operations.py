@@ -35,7 +35,7 @@ def orthogonalize(matrix: Tensor, options: _core.Options, compiled: bool) -> Ten
     if plain := options.ns_backend == "plain":
         function, program = run_plain, PlainLoop(FLOATS[name], margin, options.ns_eps, tuple(table))
     else:
-        runs = options.runs(name, *sorted(matrix.shape[-2:]))
+        runs = options.runs(*sorted(matrix.shape[-2:]))
         frozen = tuple((growth, tuple(products)) for growth, products in runs)
         function, program = run_recipe, Recipe(FLOATS[name], margin, options.ns_eps, frozen)
     if compiled:

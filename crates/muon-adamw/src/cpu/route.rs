@@ -13,7 +13,7 @@ use super::team::Team;
 use super::{float, load, normuon};
 use crate::geometry::Matrix;
 use crate::options::{Dtype, Options};
-use crate::recipe::{Arithmetic, Recipe, least_precision};
+use crate::recipe::{Arithmetic, Recipe, allows_sixteen_bits};
 
 /// Thinner matrices would be mostly padding in the int16 kernels.
 const THINNEST_INT16: usize = 5;
@@ -43,8 +43,10 @@ pub(super) struct Item<'a> {
 impl Route {
     pub(super) fn new(options: &Options, matrix: Matrix, kernel: Option<Kernel>) -> Self {
         let (short, long) = matrix.sides();
-        let numbers = match (least_precision(options), kernel) {
-            (Dtype::BFloat16, Some(kernel)) if short >= THINNEST_INT16 => Numbers::Int16(kernel),
+        let numbers = match (options.ns_dtype, kernel) {
+            (_, Some(kernel)) if short >= THINNEST_INT16 && allows_sixteen_bits(options) => {
+                Numbers::Int16(kernel)
+            }
             (Dtype::Float64, _) => Numbers::Float64,
             _ => Numbers::Float32,
         };

@@ -40,12 +40,6 @@ impl Dtype {
     pub fn widened(self) -> Self {
         self.max(Self::Float32)
     }
-
-    /// The type for a library's products that is at least this precise. bfloat16 is never used:
-    /// it is no faster than float16, and eight times as coarse.
-    pub fn working(self, fast_float16: bool) -> Self {
-        if fast_float16 { self.max(Self::Float16) } else { self.widened() }
-    }
 }
 
 choice! {
