@@ -5,6 +5,7 @@ from ._nonfinite import NonFiniteGradientError
 from .comparison import Comparison, Grid, compare
 from .newton_schulz import zeropower_via_newton_schulz
 from .optimizer import MuonAdamW
+from .qk_clip import QKClip, QKLayout, record_logits
 from .report import GroupReport, Report
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
 
@@ -15,6 +16,8 @@ __all__ = [
     "Layout",
     "MuonAdamW",
     "NonFiniteGradientError",
+    "QKClip",
+    "QKLayout",
     "Report",
     "Route",
     "Routing",
@@ -22,6 +25,7 @@ __all__ = [
     "__version__",
     "audit",
     "compare",
+    "record_logits",
     "register_rule",
     "route",
     "zeropower_via_newton_schulz",
