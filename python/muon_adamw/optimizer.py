@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from . import _checkpoint, _core, _groups, _nonfinite
+from . import _checkpoint, _core, _groups, _nonfinite, adoption
 from ._interrupts import deferred_interrupt
 from ._step import Step
 from ._work import Movement, State, gather
@@ -171,6 +171,16 @@ class MuonAdamW(torch.optim.Optimizer):
             for index, group in enumerate(self.param_groups)
         )
         return Report(tuple(groups), self.skipped_steps, self._cpu.instruction_set)
+
+    def adopt_state(
+        self, *others: torch.optim.Optimizer, reset_muon: bool = False
+    ) -> adoption.Adoption:
+        """Takes over the state of live optimizers that hold the same parameters.
+
+        Options are not taken over, but compared. On an error nothing changes. `reset_muon=True`
+        lets Muon parameters that were trained by Adam start from zero momentum.
+        """
+        return adoption.adopt_state(self, others, reset_muon)
 
     def state_dict(self) -> dict[str, Any]:
         """Both sides' state, and each group's options and counts."""

@@ -1,0 +1,162 @@
+"""`adopt_state`: plans every parameter's new state, and only then changes the optimizer."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .. import _core
+from .._groups import Group, parameter_label, read_options
+from .._tensors import widened
+from .._work import State, new_state
+from .._wrappers import unwrap_optimizer
+from . import peers
+from .differences import Difference, find_differences
+from .peers import Held
+
+_MOST_NAMES_SHOWN = 3
+
+
+@dataclass
+class Adoption:
+    """What `adopt_state` did with each parameter, by name. It prints as a summary."""
+
+    kept: list[str] = field(default_factory=list)
+    """State copied as it was."""
+    converted: list[str] = field(default_factory=list)
+    """Averaged momentum turned into a sum."""
+    reset: list[str] = field(default_factory=list)
+    """Moved between Muon and AdamW, so starting afresh."""
+    untouched: list[str] = field(default_factory=list)
+    """The old optimizers had no state for these."""
+    differences: list[str] = field(default_factory=list)
+    """Where the next steps will differ from the old optimizers'."""
+
+    def __str__(self) -> str:
+        outcomes = ("kept", "converted", "reset", "untouched")
+        lines = [
+            f"{outcome} {len(names)}: {_some(names)}"
+            for outcome in outcomes
+            if (names := getattr(self, outcome))
+        ]
+        return "\n".join([*lines, *self.differences])
+
+
+@torch.no_grad()
+def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: bool) -> Adoption:
+    old = _read_all(optimizer, others)
+    adoption = Adoption()
+    states: dict[Tensor, State] = {}
+    differences: dict[Difference, list[str]] = defaultdict(list)
+    adam_for_muon: list[str] = []
+    for index, group in enumerate(optimizer.param_groups):
+        options = read_options(index, group)
+        names = group.get("param_names")
+        for position, parameter in enumerate(group["params"]):
+            name = names[position] if names else parameter_label(index, group, position)
+            held = old.pop(parameter, None)
+            found = _differences(held, group)
+            if held is None or not held.state:
+                adoption.untouched.append(name)
+            elif held.algorithm != group["algorithm"]:
+                adoption.reset.append(name)
+                adam_for_muon += [name] * (held.algorithm == "adamw")
+                states[parameter] = _copy(held, {}, name)
+            else:
+                states[parameter] = _copy(held, dict(options.state_entries(parameter.shape)), name)
+                if held.algorithm == "muon" and held.averaged:
+                    _sum_momentum(states[parameter], held, name)
+                    adoption.converted.append(name)
+                else:
+                    adoption.kept.append(name)
+            for difference in found:
+                differences[difference].append(name)
+    if adam_for_muon and not reset_muon:
+        raise ValueError(
+            f"Adam's moments cannot be read as Muon's momentum ({_some(adam_for_muon)}). Pass "
+            "reset_muon=True to start these from zero momentum, or route them to AdamW."
+        )
+    if dropped := [str(tuple(p.shape)) for p, held in old.items() if held.state]:
+        text = "the old optimizers also trained parameters that this one lacks"
+        differences[Difference(text, warns=True)] = dropped
+
+    lines = {f"{text} ({_some(names)})": warns for (text, warns), names in differences.items()}
+    adoption.differences = list(lines)
+    # Before the change, so that a warning turned into an error leaves all as it was.
+    if serious := [line for line, warns in lines.items() if warns]:
+        heading = "the run will not continue as under the old optimizers:"
+        warnings.warn("\n  ".join([heading, *serious]), stacklevel=4)
+    optimizer.state.update(states)
+    return adoption
+
+
+def _read_all(optimizer: Optimizer, others: Sequence[Optimizer]) -> dict[Tensor, Held]:
+    if not others:
+        raise TypeError("adopt_state needs the old optimizers: adopt_state(muon, adamw)")
+    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    old: dict[Tensor, Held] = {}
+    for other in map(unwrap_optimizer, others):
+        if not isinstance(other, Optimizer):
+            raise TypeError(
+                f"adopt_state takes live optimizers, not a {type(other).__name__}. For a "
+                "checkpoint, build its optimizer on this model, load it there, and pass that."
+            )
+        held = {entry.parameter: entry for entry in peers.read(other)}
+        if ours.isdisjoint(held):
+            raise ValueError(
+                f"the {type(other).__name__} holds none of this optimizer's parameters; build "
+                "both on the same model object, not on copies"
+            )
+        if not old.keys().isdisjoint(held):
+            raise ValueError(
+                f"the {type(other).__name__} holds parameters that an earlier optimizer holds "
+                "too; pass one optimizer for each parameter"
+            )
+        old |= held
+    return old
+
+
+def _differences(held: Held | None, group: Group) -> list[Difference]:
+    if held is None:
+        return [Difference("no old optimizer holds these; is a companion missing?", warns=True)]
+    if held.algorithm == group["algorithm"]:
+        return list(find_differences(held, group))
+    if not held.state:
+        return []
+    # The move to Muon needs reset_muon=True, so it comes as no surprise.
+    text = f"was on {held.algorithm}, is on {group['algorithm']} with fresh state"
+    return [Difference(text, warns=held.algorithm == "muon")]
+
+
+def _copy(held: Held, shapes: dict[str, list[int]], label: str) -> State:
+    """Copies of the old entries of these names, as a step expects them. It adds what is missing."""
+    parameter = held.parameter
+    if parameter.dtype != widened(parameter.dtype):
+        shapes = shapes | {_core.MASTER: list(parameter.shape)}
+    state: State = {}
+    for name, shape in shapes.items():
+        # Our step cannot recover the largest moment of the past, but the present one bounds it.
+        value = held.state.get(name, held.state.get(name.removeprefix("max_")))
+        if value is None and name in (_core.MASTER, _core.ROW_MOMENT):
+            continue
+        value = None if value is None else torch.as_tensor(value)
+        if value is None or list(value.shape) != shape:
+            raise ValueError(f"{label}: the old optimizer has no {name} of shape {tuple(shape)}")
+        state[name] = new_state(parameter, name, shape).copy_(value)
+    return state
+
+
+def _sum_momentum(state: State, held: Held, label: str) -> None:
+    momentum = float(held.options["momentum"])
+    if not momentum < 1:
+        raise ValueError(f"{label}: an average with momentum={momentum} has no matching sum")
+    state[_core.MOMENTUM] /= 1 - momentum
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMES_SHOWN
+    return "; ".join(names[:_MOST_NAMES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
