@@ -32,7 +32,7 @@ def test_gpt2_as_editors_save_it(tmp_path, capsys, encoding):
     (tmp_path / "config.json").write_text('{\r\n"model_type": "gpt2"\r\n}', encoding=encoding)
     assert main(["audit", str(tmp_path)]) == 0
     table = capsys.readouterr().out
-    assert "transformer.wte.weight = lm_head.weight" in table
+    assert "embedding, tied to lm_head.weight" in table
     assert f"Muon {12 * 12 * 768**2:,} (68.3%)" in table
     assert "= 124,439,808 trainable values" in table
 

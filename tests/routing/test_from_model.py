@@ -69,6 +69,16 @@ def test_half_precision_gets_master_weights(dtype):
         MuonAdamW.from_model(model, master_weights=False)
 
 
+def test_weights_mapped_from_a_file_at_odd_addresses_train():
+    model, twin = Net(), Net()
+    for parameter in model.parameters():
+        file = bytearray(b"?" + parameter.detach().numpy().tobytes())
+        parameter.data = torch.frombuffer(file, dtype=torch.float32, offset=1).view_as(parameter)
+    for each in (model, twin):
+        train(each, MuonAdamW.from_model(each))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
 def test_large_unknown_matrices_bring_a_warning_with_the_override():
     model = Net()
     model.mystery = nn.Parameter(torch.ones(8, 8))

@@ -100,7 +100,7 @@ def _timm_model(config: dict[str, Any]) -> nn.Module:
 
 
 def _transformers_model(entries: dict[str, Any]) -> nn.Module:
-    transformers, model_type = _library("transformers"), entries["model_type"]
+    transformers, model_type = _library("transformers"), str(entries["model_type"])
     if model_type not in transformers.CONFIG_MAPPING:
         raise _not_installed(transformers, model_type)
     config = transformers.CONFIG_MAPPING[model_type].from_dict(entries)

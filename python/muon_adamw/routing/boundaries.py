@@ -1,7 +1,6 @@
 """Finds the layers at the two ends of a model: those on raw input, and the output heads."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
 from torch import nn
@@ -42,8 +41,8 @@ def mark_boundaries(tree: Tree) -> None:
     widths = {table.shape[1] for table in tables}
     layers = [layer for node in tree.nodes if (layer := _as_layer(node))]
     # Models from transformers and timm, which can be asked about their own ends.
-    getters = cache(_getters)
-    models = [node for node in tree.nodes if getters(type(node.module))]
+    library_types = set(filter(_getters, {type(node.module) for node in tree.nodes}))
+    models = [node for node in tree.nodes if type(node.module) in library_types]
     library_models = set(models)
 
     tied = set(map(id, tables))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
@@ -112,9 +112,9 @@ def _plan(
         return _Planned(old[index] | members, spec, Origin(index), True)
 
     def base_rate(options: Group | None, live: Group) -> float:
-        if options is not None and ("lr" in options or request.lr is not None):
-            return float(options.get("lr", request.lr))
-        return float(live.get("initial_lr", live["lr"]))
+        asked = None if options is None else options.get("lr", request.lr)
+        observed: Any = live.get("initial_lr", live["lr"])
+        return float(observed if asked is None else asked)
 
     rates = [base_rate(each, live) for each, live in zip(specs, old, strict=True)]
     donor = max(

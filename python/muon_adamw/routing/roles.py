@@ -1,7 +1,6 @@
 """Applies the registry's rules to a tree, and reads off each parameter's role and layout."""
 
 from dataclasses import replace
-from functools import cache
 
 from .._core import RoutingError
 from .rules import Layout, rules_for
@@ -10,9 +9,9 @@ from .tree import Node, Tree, Use
 
 def apply_rules(tree: Tree) -> None:
     """Record in each node what the rules say about it. Outer modules have the last word."""
-    lookup = cache(rules_for)
+    rules = {cls: rules_for(cls) for cls in {type(node.module) for node in tree.nodes}}
     for node in reversed(tree.nodes):
-        for rule in lookup(type(node.module)):
+        for rule in rules[type(node.module)]:
             for key, value in (rule(node.module) if callable(rule) else rule).items():
                 _declare(node, key, value)
 

@@ -50,8 +50,9 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
         "{count} of {rows}×{columns}".format(**each).removeprefix("1 of ")
         for each in row["matrices"]
     )
-    name = repr(" = ".join(row["names"]))[1:-1]  # Spells out control characters.
-    return name, str(row["count"]), matrices, f"{row['numel']:,}", row["reason"]
+    name, *aliases = (repr(name)[1:-1] for name in row["names"])  # Spells out control characters.
+    reason = f"{row['reason']}, tied to {', '.join(aliases)}" if aliases else row["reason"]
+    return name, str(row["count"]), matrices, f"{row['numel']:,}", reason
 
 
 def _footer(summary: dict[str, Any]) -> list[str]:
