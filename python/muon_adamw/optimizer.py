@@ -91,15 +91,6 @@ class MuonAdamW(torch.optim.Optimizer):
         request = building.Request(copy(overrides), per_head, adamw_lr)
         return building.from_model(cls, model, request, options)
 
-    def reroute(self, model: torch.nn.Module, *, overrides: Overrides | None = None) -> Routing:
-        """Routes again after freezing, unfreezing or tying, with the same or new `overrides`.
-
-        Unchanged parameters keep their state, and new groups join the running schedule.
-        """
-        routing = rerouting.reroute(self, model, copy(overrides))
-        self._movements = {}
-        return routing
-
     def _start(self) -> None:
         """Sets up what belongs to this object alone, and is neither copied nor saved."""
         self._cpu = _core.Cpu()
@@ -120,6 +111,15 @@ class MuonAdamW(torch.optim.Optimizer):
         if hasattr(self, "_cpu"):  # The constructor checks all of its groups at once.
             _groups.check_distinct([*self.param_groups, group])
         self.param_groups.append(group)
+
+    def reroute(self, model: torch.nn.Module, *, overrides: Overrides | None = None) -> Routing:
+        """Routes again after freezing, unfreezing or tying, with the same or new `overrides`.
+
+        Unchanged parameters keep their state, and new groups join the running schedule.
+        """
+        routing = rerouting.reroute(self, model, copy(overrides))
+        self._movements = {}
+        return routing
 
     @property
     def skipped_steps(self) -> int:
