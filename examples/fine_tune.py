@@ -5,9 +5,10 @@ python examples/fine_tune.py HuggingFaceTB/SmolLM2-135M
 
 import argparse
 
-from muon_adamw import MuonAdamW
 from toy_task import show
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from muon_adamw import MuonAdamW
 
 TEXT = "Muon orthogonalises the momentum of hidden matrices, and AdamW updates the rest."
 

@@ -1,9 +1,10 @@
 """A plain loop with float16 autocast, a gradient scaler, clipping and a schedule."""
 
 import torch
-from muon_adamw import MuonAdamW
 from toy_task import STEPS, WARMUP, batches, language_model, show
 from transformers import get_cosine_schedule_with_warmup
+
+from muon_adamw import MuonAdamW
 
 
 def train() -> list[float]:

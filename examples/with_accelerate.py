@@ -1,9 +1,10 @@
 """Accelerate, with clipping and a schedule."""
 
 from accelerate import Accelerator
-from muon_adamw import MuonAdamW
 from toy_task import STEPS, WARMUP, batches, language_model, show
 from transformers import get_cosine_schedule_with_warmup
+
+from muon_adamw import MuonAdamW
 
 
 def train() -> list[float]:

@@ -4,9 +4,10 @@ from typing import Any
 
 import lightning
 import torch
-from muon_adamw import MuonAdamW
 from toy_task import STEPS, WARMUP, batches, language_model, show
 from transformers import get_cosine_schedule_with_warmup
+
+from muon_adamw import MuonAdamW
 
 
 class Counter(lightning.LightningModule):

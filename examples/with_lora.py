@@ -1,9 +1,10 @@
 """PEFT: LoRA factors go to Muon, and a fully trained copy of the head goes to AdamW."""
 
-from muon_adamw import MuonAdamW, route
 from peft import LoraConfig, get_peft_model
 from toy_task import STEPS, WARMUP, batches, language_model, show
 from transformers import get_cosine_schedule_with_warmup
+
+from muon_adamw import MuonAdamW, route
 
 
 def train(modules_to_save: tuple[str, ...] = ("lm_head",)) -> list[float]:

@@ -2,8 +2,9 @@
 
 import timm
 import torch
-from muon_adamw import MuonAdamW
 from toy_task import STEPS, show
+
+from muon_adamw import MuonAdamW
 
 CLASSES = 10
 

@@ -4,9 +4,10 @@ import tempfile
 from typing import Any
 
 import torch
-from muon_adamw import MuonAdamW
 from toy_task import BATCH, STEPS, WARMUP, dataset, language_model, show
 from transformers import Trainer, TrainingArguments
+
+from muon_adamw import MuonAdamW
 
 
 class MuonAdamWFactory:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from muon_adamw import MuonAdamW
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 from transformers import PreTrainedTokenizerFast
+
+from muon_adamw import MuonAdamW
 
 
 @pytest.fixture

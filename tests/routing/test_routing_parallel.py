@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from muon_adamw import MuonAdamW, RoutingError, audit, route
 from tiny_models import tiny
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+
+from muon_adamw import MuonAdamW, RoutingError, audit, route
 
 
 @pytest.fixture(autouse=True)
