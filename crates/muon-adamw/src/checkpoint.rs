@@ -12,7 +12,7 @@ pub const FORMAT_KEY: &str = "muon_adamw_format";
 pub const FORMAT_VERSION: usize = 1;
 
 /// Options that give the state its meaning.
-const STRUCTURE: [&str; 5] =
+pub(crate) const STRUCTURE: [&str; 5] =
     ["algorithm", "muon_shape", "muon_split_sizes", "muon_interleaved", "muon_transposed"];
 /// Options that can change the rounding of a step, but not its mathematics.
 const EXECUTION: [&str; 5] =

@@ -19,6 +19,17 @@ pub enum Error {
     /// A model that cannot be routed, or an optimizer that fails its audit: one message a fault.
     #[error("{}", .0.join("\n"))]
     Routing(Vec<String>),
+    /// A step that was not taken because of a gradient. It counts as skipped.
+    #[error("{0}; check the data and the loss, or lower the rate")]
+    NonFinite(NonFinite),
+    /// A file that could not be read or written.
+    #[error("{message}")]
+    Io {
+        /// The kind of failure.
+        kind: std::io::ErrorKind,
+        /// What failed on which file, and why.
+        message: String,
+    },
     /// Something that this machine cannot run.
     #[error("{0}")]
     Unsupported(String),
@@ -28,6 +39,30 @@ pub enum Error {
         /// The size of the request.
         bytes: usize,
     },
+}
+
+/// Gradients that were NaN, infinite, or large enough to overflow the state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NonFinite {
+    /// The names of their parameters.
+    pub parameters: Vec<String>,
+    /// How many steps in a row have now been skipped.
+    pub in_a_row: usize,
+}
+
+impl std::fmt::Display for NonFinite {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        const MOST_NAMED: usize = 3;
+        let (named, others) = self.parameters.split_at(self.parameters.len().min(MOST_NAMED));
+        let more =
+            if others.is_empty() { "".into() } else { format!(" and {} more", others.len()) };
+        write!(
+            f,
+            "MuonAdamW skipped a step ({} in a row) and changed nothing: non-finite gradient (NaN, \
+             infinite or too large) in {named:?}{more}",
+            self.in_a_row
+        )
+    }
 }
 
 /// A result with this crate's [`Error`].

@@ -1,4 +1,14 @@
-//! The hybrid Muon + AdamW optimizer.
+#![doc = include_str!("../README.md")]
+//!
+//! ## Modules
+//!
+//! | To | See |
+//! |---|---|
+//! | Train | [`MuonAdamW`], [`Group`], [`Options`], [`Update`] |
+//! | Let roles decide which side gets what | [`routing`] |
+//! | Step tensors with strides | [`view`], [`layout`] |
+//! | Adapt a framework | [`optimizer::Ledger`], and [`geometry`], [`recipe`] and [`plan`] for a device |
+//! | Run Newton-Schulz alone | [`cpu::MuonJob::orthogonalize`] |
 
 #![warn(missing_docs)]
 
@@ -7,6 +17,7 @@ pub mod cpu;
 mod error;
 pub mod geometry;
 pub mod layout;
+pub mod optimizer;
 pub mod options;
 pub mod overlap;
 pub mod plan;
@@ -15,4 +26,6 @@ pub mod routing;
 pub mod state;
 pub mod view;
 
-pub use error::{Error, Result};
+pub use error::{Error, NonFinite, Result};
+pub use optimizer::{Config, Group, MuonAdamW, OnNonFinite, Outcome, Parameter, Report, Update};
+pub use options::Options;

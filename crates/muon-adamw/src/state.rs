@@ -8,6 +8,10 @@ use crate::options::{Algorithm, Options};
 pub const MOMENTUM: &str = "momentum_buffer";
 /// NorMuon's mean square of each row, over all matrices of the parameter.
 pub const ROW_MOMENT: &str = "row_second_moment";
+/// How many steps AdamW has taken on the parameter.
+pub const STEP: &str = "step";
+/// AdamW's two moments, and the largest second moment of `amsgrad`.
+pub const ADAMW_MOMENTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 /// The float32 copy of a half-precision parameter.
 pub const MASTER: &str = "master_weight";
 
@@ -39,9 +43,10 @@ pub fn entries(options: &Options, shape: &[usize]) -> Result<Vec<Entry>> {
             (vec![entry(MOMENTUM, shape, true)], row_moment)
         }
         Algorithm::AdamW => {
-            let moments = ["exp_avg", "exp_avg_sq"].map(|name| entry(name, shape, true));
-            let largest = options.amsgrad.then(|| entry("max_exp_avg_sq", shape, false));
-            ([&[entry("step", &[], true)], &moments[..]].concat(), largest)
+            let [first, second, largest] = ADAMW_MOMENTS;
+            let moments = [first, second].map(|name| entry(name, shape, true));
+            let largest = options.amsgrad.then(|| entry(largest, shape, false));
+            ([&[entry(STEP, &[], true)], &moments[..]].concat(), largest)
         }
     };
     entries.extend(extra);

@@ -140,6 +140,13 @@ impl<'a> View<'a> {
         Region { address: self.pointer.addr(), element_size, layout: &self.layout, written }
     }
 
+    /// A contiguous vector as a row-major tensor with as many elements.
+    pub(crate) fn unflatten(self, shape: &[usize]) -> Self {
+        let layout = Layout::contiguous(shape);
+        assert_eq!(self.layout, Layout::contiguous(&[layout.elements()]));
+        Self { layout, ..self }
+    }
+
     pub(crate) fn pointer<E: Element>(&self) -> *mut E {
         assert_eq!(E::DTYPE, self.dtype);
         self.pointer.cast()
@@ -168,6 +175,15 @@ impl<'a> ViewMut<'a> {
             return Err(Error::Tensor(problem.into()));
         }
         Ok(Self(view))
+    }
+
+    /// The same tensor, for a shorter time.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut(self.0.clone())
+    }
+
+    pub(crate) fn unflatten(self, shape: &[usize]) -> Self {
+        Self(self.0.unflatten(shape))
     }
 }
 

@@ -2,18 +2,21 @@
 //!
 //! The bits of a result depend on neither the threads, the batch limits nor the memory layout.
 
+pub(crate) mod adamw;
 mod engine;
 mod float;
 mod int16;
 mod job;
 mod lines;
 mod load;
+pub(crate) mod masters;
 mod normuon;
 mod plane;
 pub(crate) mod real;
 mod route;
 mod scan;
 mod scratch;
+mod spans;
 mod store;
 pub(crate) mod team;
 mod threads;
@@ -22,6 +25,7 @@ mod triangle;
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
+pub use adamw::AdamWFactors;
 pub use int16::InstructionSet;
 pub use job::MuonJob;
 pub use normuon::NORMUON_EPS;

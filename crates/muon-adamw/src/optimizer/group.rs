@@ -1,0 +1,176 @@
+//! What an optimizer is built from.
+
+use std::collections::HashMap;
+
+use crate::cpu::InstructionSet;
+use crate::options::{Algorithm, Dtype, Options, Value};
+use crate::routing::{Description, Route, Routing};
+use crate::{Error, Result, state};
+
+/// A trainable tensor, as the optimizer knows it. The values stay with the caller.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parameter {
+    /// Identifies it in steps, checkpoints and messages.
+    pub name: String,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its element type. Half precision needs [`Options::master_weights`].
+    pub dtype: Dtype,
+}
+
+impl Parameter {
+    /// An `f32` parameter.
+    pub fn new(name: impl Into<String>, shape: &[usize]) -> Self {
+        Self { name: name.into(), shape: shape.to_vec(), dtype: Dtype::Float32 }
+    }
+
+    /// The same parameter with another element type.
+    pub fn with_dtype(self, dtype: Dtype) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// Whether it trains through a float32 copy.
+    pub fn has_master(&self) -> bool {
+        self.dtype != self.dtype.widened()
+    }
+
+    pub(super) fn numel(&self) -> usize {
+        self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    /// The name and shape of each tensor in its state.
+    pub(super) fn state_shapes(
+        &self,
+        options: &Options,
+    ) -> Result<Vec<(&'static str, Vec<usize>)>> {
+        let entries = state::entries(options, &self.shape)?.into_iter();
+        let tensors = entries.map(|entry| (entry.name, entry.shape));
+        let master = self.has_master().then(|| (state::MASTER, self.shape.clone()));
+        Ok(tensors.filter(|(name, _)| *name != state::STEP).chain(master).collect())
+    }
+}
+
+/// Parameters that share one set of options.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Group {
+    /// Labels it in reports and messages. Groups may share a name.
+    pub name: String,
+    /// Its options.
+    pub options: Options,
+    /// Its parameters.
+    pub parameters: Vec<Parameter>,
+}
+
+impl Group {
+    /// A group for Muon, whatever algorithm `options` names.
+    pub fn muon(options: Options, parameters: impl IntoIterator<Item = Parameter>) -> Self {
+        Self::on_side(Algorithm::Muon, options, parameters.into_iter().collect())
+    }
+
+    /// A group for AdamW, whatever algorithm `options` names.
+    pub fn adamw(options: Options, parameters: impl IntoIterator<Item = Parameter>) -> Self {
+        Self::on_side(Algorithm::AdamW, options, parameters.into_iter().collect())
+    }
+
+    fn on_side(algorithm: Algorithm, options: Options, parameters: Vec<Parameter>) -> Self {
+        Self {
+            name: algorithm.name().into(),
+            options: Options { algorithm, ..options },
+            parameters,
+        }
+    }
+
+    /// The same group under another name.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// The groups of a routing of `model`. A tied parameter goes by its first name. Groups with
+    /// half-precision parameters get `master_weights`.
+    pub fn routed(
+        model: &[Description],
+        routing: &Routing,
+        defaults: &Options,
+        dtype_of: impl Fn(&Route) -> Dtype,
+    ) -> Result<Vec<Self>> {
+        let shapes: HashMap<usize, &[usize]> =
+            model.iter().map(|each| (each.id, &each.shape[..])).collect();
+        let parameter = |&member: &usize| {
+            let route = &routing.routes()[member];
+            let shape = shapes.get(&route.id).ok_or_else(|| {
+                let name = quoted(&route.names[0]);
+                Error::Routing(vec![format!("{name} is not in this model; route the model anew")])
+            })?;
+            Ok(Parameter::new(&route.names[0], shape).with_dtype(dtype_of(route)))
+        };
+        let groups = routing.groups().iter().map(|group| {
+            let parameters = group.members.iter().map(parameter).collect::<Result<Vec<_>>>()?;
+            let mut options = group.options(defaults);
+            options.master_weights |= parameters.iter().any(Parameter::has_master);
+            Ok(Self { name: group.name.into(), options, parameters })
+        });
+        groups.collect()
+    }
+
+    pub(super) fn label(&self, index: usize) -> String {
+        format!("group {index} ({})", quoted(&self.name))
+    }
+
+    /// Checks the options of group `index` alone.
+    pub(super) fn check_options(&self, index: usize, options: &Options) -> Result<()> {
+        let located = |error| Error::Options(vec![format!("{}: {error}", self.label(index))]);
+        options.check().map_err(located)
+    }
+
+    /// Checks that group `index` could be stepped with `options`.
+    pub(super) fn check(&self, index: usize, options: &Options) -> Result<()> {
+        self.check_options(index, options)?;
+        self.parameters.iter().try_for_each(|parameter| {
+            let label = || format!("{}, parameter {}", self.label(index), quoted(&parameter.name));
+            if parameter.has_master() && !options.master_weights {
+                return Err(Error::Tensor(format!(
+                    "{}: it is {}, in which small updates round away; set master_weights, or \
+                     convert the model to float32",
+                    label(),
+                    parameter.dtype.name()
+                )));
+            }
+            let located = |error| Error::Geometry(format!("{}: {error}", label()));
+            parameter.state_shapes(options).map(drop).map_err(located)
+        })
+    }
+}
+
+pub(super) fn quoted(name: &str) -> String {
+    Value::Text(name.into()).to_string()
+}
+
+/// What a step does about a gradient that is NaN, infinite, or large enough to overflow the state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnNonFinite {
+    /// Change nothing, and return [`Outcome::Skipped`](super::Outcome::Skipped). The 50th skip in
+    /// a row is an error.
+    #[default]
+    Skip,
+    /// Change nothing, and return [`Error::NonFinite`].
+    Raise,
+    /// Do not look.
+    Ignore,
+}
+
+/// The settings of the whole optimizer. Checkpoints do not hold them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Config {
+    /// What to do about a non-finite gradient.
+    pub on_nonfinite: OnNonFinite,
+    /// Measure ‖ΔW‖/‖W‖ at every step, for the report.
+    pub track_updates: bool,
+    /// Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*` when a checkpoint has
+    /// others, instead of refusing it.
+    pub keep_execution_options: bool,
+    /// The threads of a step, or `None` for one for each core. Results do not depend on it.
+    pub threads: Option<usize>,
+    /// The instruction set of the default precision, or `None` for the one that `MUON_ADAMW_ISA`
+    /// names, or else the fastest.
+    pub instruction_set: Option<InstructionSet>,
+}

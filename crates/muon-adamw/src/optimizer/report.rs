@@ -1,0 +1,129 @@
+//! What an optimizer is doing, for people and for loggers.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::group::Parameter;
+use super::ledger::Ledger;
+use crate::cpu::{InstructionSet, Movement};
+use crate::options::{Algorithm, Dtype};
+
+/// One group of a [`Report`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct GroupReport {
+    /// The group's name.
+    pub name: String,
+    /// The side that updates it.
+    pub algorithm: Algorithm,
+    /// Its learning rate now.
+    pub lr: f64,
+    /// Its weight decay now.
+    pub weight_decay: f64,
+    /// The values in its parameters.
+    pub numel: usize,
+    /// The widest among its parameters, or `None` if it has none.
+    pub state_dtype: Option<Dtype>,
+    /// Steps in which it was updated.
+    pub steps: usize,
+    /// What updates it.
+    pub backend: &'static str,
+    /// Skipped steps in which it had a non-finite gradient.
+    pub nonfinite: usize,
+    /// ‖ΔW‖/‖W‖ of the last step. It is measured under `track_updates`, and after a load.
+    pub update_ratio: Option<f64>,
+}
+
+/// A snapshot of an optimizer. It displays as a table.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// One record for each group, in order.
+    pub groups: Vec<GroupReport>,
+    /// Steps that were skipped because of a non-finite gradient.
+    pub skipped_steps: usize,
+    /// What the native back end uses at the default precision, if it is in use.
+    pub instruction_set: Option<InstructionSet>,
+}
+
+impl Ledger {
+    /// A snapshot, for an optimizer that runs on `backend`.
+    pub fn report(&self, backend: &'static str, instruction_set: Option<InstructionSet>) -> Report {
+        let groups = self.groups.iter().zip(&self.records).map(|(group, record)| GroupReport {
+            name: group.name.clone(),
+            algorithm: group.options.algorithm,
+            lr: group.options.lr,
+            weight_decay: group.options.weight_decay,
+            numel: group.parameters.iter().map(Parameter::numel).fold(0, usize::saturating_add),
+            state_dtype: group.parameters.iter().map(|each| each.dtype.widened()).max(),
+            steps: record.steps,
+            backend,
+            nonfinite: record.nonfinite,
+            update_ratio: record.movement.map(ratio),
+        });
+        Report { groups: groups.collect(), skipped_steps: self.skipped_steps, instruction_set }
+    }
+}
+
+fn ratio(Movement { change_squared, weight_squared }: Movement) -> f64 {
+    if change_squared == 0.0 { 0.0 } else { (change_squared / weight_squared).sqrt() }
+}
+
+impl Report {
+    /// The numbers, under keys like `muon_decay/lr`. A repeated name gets its group's index.
+    pub fn metrics(&self) -> BTreeMap<String, f64> {
+        let mut metrics = BTreeMap::from([("skipped_steps".into(), self.skipped_steps as f64)]);
+        for (index, group) in self.groups.iter().enumerate() {
+            let uses = self.groups.iter().filter(|other| other.name == group.name).count();
+            let suffix = if uses > 1 { format!(".{index}") } else { String::new() };
+            let numbers = [
+                ("lr", group.lr),
+                ("weight_decay", group.weight_decay),
+                ("numel", group.numel as f64),
+                ("steps", group.steps as f64),
+                ("nonfinite", group.nonfinite as f64),
+            ];
+            let measured = group.update_ratio.map(|ratio| ("update_ratio", ratio));
+            for (key, value) in numbers.into_iter().chain(measured) {
+                metrics.insert(format!("{}{suffix}/{key}", group.name), value);
+            }
+        }
+        metrics
+    }
+}
+
+impl GroupReport {
+    /// Each column's heading and cell.
+    fn cells(&self) -> [(&'static str, String); 10] {
+        [
+            ("name", self.name.escape_debug().to_string()),
+            ("algorithm", self.algorithm.name().into()),
+            ("lr", format!("{:.2e}", self.lr)),
+            ("weight_decay", self.weight_decay.to_string()),
+            ("numel", self.numel.to_string()),
+            ("state_dtype", self.state_dtype.map_or("-", Dtype::name).into()),
+            ("steps", self.steps.to_string()),
+            ("backend", self.backend.into()),
+            ("nonfinite", self.nonfinite.to_string()),
+            ("update_ratio", self.update_ratio.map_or("-".into(), |ratio| format!("{ratio:.2e}"))),
+        ]
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cells: Vec<_> = self.groups.iter().map(GroupReport::cells).collect();
+        let headings = cells.first().map(|row| row.each_ref().map(|(heading, _)| *heading));
+        let body = cells.iter().map(|row| row.each_ref().map(|(_, cell)| cell.as_str()));
+        let rows: Vec<_> = headings.into_iter().chain(body).collect();
+        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+        for row in &rows {
+            let pad = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
+            writeln!(f, "{}", row.iter().enumerate().map(pad).collect::<String>().trim_end())?;
+        }
+        write!(f, "skipped steps: {}", self.skipped_steps)?;
+        self.instruction_set
+            .iter()
+            .try_for_each(|set| write!(f, "; instruction set: {}", set.name()))
+    }
+}

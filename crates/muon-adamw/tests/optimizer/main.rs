@@ -1,0 +1,9 @@
+//! The optimizer through its safe API. One binary, so that it is linked once.
+
+mod cases;
+mod checkpoints;
+mod model;
+mod properties;
+mod reference;
+mod refusals;
+mod steps;
