@@ -1,0 +1,58 @@
+//! The core's types as candle's, and back.
+
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use muon_adamw::optimizer::{Buffer, Values};
+use muon_adamw::options::Dtype;
+
+const DTYPES: [(Dtype, DType); 4] = [
+    (Dtype::BFloat16, DType::BF16),
+    (Dtype::Float16, DType::F16),
+    (Dtype::Float32, DType::F32),
+    (Dtype::Float64, DType::F64),
+];
+
+/// The core's name for the type of a weight or a gradient.
+pub(crate) fn dtype_of(name: &str, role: &str, tensor: &Tensor) -> Result<Dtype> {
+    match DTYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype()) {
+        Some(&(ours, _)) => Ok(ours),
+        None => bail!("the {role} of {name:?} is {:?}; use F32, F64, BF16 or F16", tensor.dtype()),
+    }
+}
+
+/// The type of the state, or of arithmetic that is at least as precise as `dtype`.
+pub(crate) fn widened(dtype: Dtype) -> DType {
+    if dtype == Dtype::Float64 { DType::F64 } else { DType::F32 }
+}
+
+/// Turns the core's errors into candle's.
+pub(crate) trait OrCandle<T> {
+    fn or_candle(self) -> Result<T>;
+}
+
+impl<T> OrCandle<T> for muon_adamw::Result<T> {
+    fn or_candle(self) -> Result<T> {
+        self.map_err(|error| Error::Msg(error.to_string()))
+    }
+}
+
+pub(crate) fn download(tensor: &Tensor) -> Result<Buffer> {
+    let values = match tensor.dtype() {
+        DType::F64 => Values::F64(tensor.flatten_all()?.to_vec1()?),
+        _ => Values::F32(tensor.flatten_all()?.to_vec1()?),
+    };
+    Ok(Buffer { shape: tensor.dims().to_vec(), values })
+}
+
+pub(crate) fn upload(Buffer { shape, values }: &Buffer, device: &Device) -> Result<Tensor> {
+    match values {
+        Values::F32(values) => Tensor::from_slice(values, &shape[..], device),
+        Values::F64(values) => Tensor::from_slice(values, &shape[..], device),
+    }
+}
+
+/// Σx², which waits for the device.
+pub(crate) fn squared_norm(tensor: &Tensor) -> Result<f64> {
+    let wide = if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let sum = tensor.detach().to_dtype(wide)?.sqr()?.sum_all()?;
+    sum.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_scalar()
+}

@@ -1,0 +1,186 @@
+//! Both of the adapter's routes, on the CPU device, against the slice API.
+
+mod model;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_nn::Optimizer;
+use model::{Model, ROUTES, SHAPES, distance, noise, values};
+use muon_adamw::Update;
+use muon_adamw::options::{Algorithm, Backend, Coefficients, Dtype, LrScale};
+use muon_adamw_candle::{Config, MuonAdamW, Options, Outcome, Override, Role};
+
+#[test]
+fn both_routes_take_the_steps_of_the_slice_api() -> Result<()> {
+    let exact = || Options { ns_dtype: Dtype::Float64, ..Options::default() };
+    let variants = [
+        exact(),
+        Options { nesterov: false, maximize: true, amsgrad: true, ns_batched: false, ..exact() },
+        Options { normuon_beta2: Some(0.9), cautious_decay: true, ns_eps: 0.5, ..exact() },
+        Options {
+            ns_coefficients: Coefficients::PolarExpress,
+            lr_scale: LrScale::Spectral,
+            ..exact()
+        },
+    ];
+    for (options, route) in variants.iter().flat_map(|options| ROUTES.map(|route| (options, route)))
+    {
+        let model = Model::new(&SHAPES, DType::F64)?;
+        let groups = model.optimizer(Backend::Native, options)?.groups().to_vec();
+        let mut slices = muon_adamw::MuonAdamW::new(groups, Default::default()).unwrap();
+        let (mut optimizer, mut expected) = (model.optimizer(route, options)?, model.values());
+        for step in 0..4 {
+            let grads = model.gradients(step)?;
+            let flat: Vec<_> = model.vars.iter().map(|var| grads.get(var).map(values)).collect();
+            let all = SHAPES.iter().zip(&mut expected).zip(&flat);
+            let updates =
+                all.filter_map(|(((name, _), w), g)| Some(Update::new(name, w, g.as_ref()?)));
+            assert_eq!(slices.step(updates).unwrap(), optimizer.try_step(&grads)?);
+            let allowed = if route == Backend::Native { 0.0 } else { 1e-12 };
+            assert!(distance(&model.values(), &expected) <= allowed, "{options:?} {route:?}");
+        }
+        assert_eq!(optimizer.report().metrics(), slices.report().metrics());
+    }
+    Ok(())
+}
+
+#[test]
+fn the_routes_agree_on_other_types_and_on_update_ratios() -> Result<()> {
+    let options = Options { ns_dtype: Dtype::Float32, ..Options::default() };
+    // A half-precision weight near a tie may round either way.
+    for (dtype, allowed) in [(DType::F32, 1e-5), (DType::F16, 1e-3), (DType::BF16, 8e-3)] {
+        let [native, operations] = ROUTES.map(|route| {
+            let model = Model::new(&SHAPES, dtype)?;
+            let settings = muon_adamw::Config { track_updates: true, ..Default::default() };
+            let config = model.config(route, &options).settings(settings);
+            let mut optimizer = MuonAdamW::new(model.vars.clone(), config)?;
+            model.train(&mut optimizer, 0..2)?;
+            model.vars[2].set(&model.vars[2].ones_like()?)?;
+            let before = model.values();
+            model.train(&mut optimizer, 2..3)?;
+            Result::Ok((before, model.values(), optimizer.report().metrics()))
+        });
+        let ((before, after, metrics), (_, other, other_metrics)) = (native?, operations?);
+        assert!(distance(&after, &other) < allowed);
+        assert!(after[2].iter().all(|value| (value - 1.0).abs() < 0.02));
+        assert!(metrics.iter().all(|(key, value)| (other_metrics[key] - value).abs() < 1e-6));
+        if dtype == DType::F32 {
+            // "hidden.0" rested, and counts in the norm of its group.
+            let ratio =
+                distance(&before[5..8], &after[5..8]) / distance(&before[5..8], &[vec![0.0; 480]]);
+            assert!((metrics["muon_decay.2/update_ratio"] / ratio - 1.0).abs() < 1e-5);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_resume_is_exact_and_a_truncated_file_changes_nothing() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [path, cut] = ["whole", "cut"].map(|name| folder.path().join(name));
+    let options = Options { normuon_beta2: Some(0.9), amsgrad: true, ..Options::default() };
+    for route in ROUTES {
+        let [unbroken, model] =
+            [Model::new(&SHAPES, DType::BF16)?, Model::new(&SHAPES, DType::BF16)?];
+        unbroken.train(&mut unbroken.optimizer(route, &options)?, 0..4)?;
+        let mut optimizer = model.optimizer(route, &options)?;
+        model.train(&mut optimizer, 0..2)?;
+        optimizer.save(&path)?;
+        std::fs::write(&cut, std::fs::read(&path)?.split_last().unwrap().1)?;
+
+        let mut optimizer = model.optimizer(route, &options)?;
+        optimizer.load(&path)?;
+        model.train(&mut optimizer, 2..3)?;
+        assert!(optimizer.load(&cut).unwrap_err().to_string().contains("truncated"));
+        model.train(&mut optimizer, 3..4)?;
+        assert_eq!(model.values(), unbroken.values());
+    }
+    Ok(())
+}
+
+#[test]
+fn bad_gradients_change_nothing() -> Result<()> {
+    for route in ROUTES {
+        let model = Model::new(&SHAPES, DType::F32)?;
+        let (mut optimizer, before) =
+            (model.optimizer(route, &Options::default())?, model.values());
+        let mut step = |bias: Tensor| {
+            let mut grads = model.gradients(0)?;
+            grads.insert(&model.vars[0], bias);
+            optimizer.try_step(&grads)
+        };
+        for poison in [f32::NAN, f32::NEG_INFINITY, 1e20] {
+            let outcome =
+                step(Tensor::new(&[1.0, 1.0, poison, 1.0, 1.0, 1.0, 1.0], &Device::Cpu)?)?;
+            assert!(matches!(outcome, Outcome::Skipped(skip) if skip.parameters == ["bias"]));
+        }
+        let mut refusal =
+            |count, dtype| step(Tensor::ones(count, dtype, &Device::Cpu).unwrap()).unwrap_err();
+        assert!(refusal(6, DType::F32).to_string().contains("has shape (6,), not (7,)"));
+        assert!(refusal(7, DType::U8).to_string().contains("\"bias\" is U8"));
+        assert_eq!((model.values(), optimizer.report().skipped_steps), (before, 3));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_size_of_a_muon_gradient_does_not_matter() -> Result<()> {
+    for route in ROUTES {
+        let after = |scale: f64| {
+            let model = Model::new(&SHAPES, DType::F32)?;
+            let options = Options { ns_dtype: Dtype::Float32, ns_eps: 0.0, ..Options::default() };
+            let mut grads = GradStore::default();
+            grads.insert(&model.vars[5], (noise(&[8, 20], 9)? * scale)?.to_dtype(DType::F32)?);
+            model.optimizer(route, &options)?.step(&grads)?;
+            Result::Ok(model.values())
+        };
+        assert!(distance(&after(1.0)?, &after(1e30)?) < 1e-5);
+        assert!(distance(&after(1.0)?, &after(1e-30)?) < 1e-5);
+        let untrained = Model::new(&SHAPES, DType::F32)?.values();
+        assert!((after(0.0)?[5][0] / untrained[5][0] - 0.998).abs() < 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn thousands_of_variables_that_are_their_own_gradients() -> Result<()> {
+    let names: Vec<String> = (0..5000).map(|index| index.to_string()).collect();
+    let shapes: Vec<(&str, &[usize])> = names.iter().map(|name| (&**name, &[2][..])).collect();
+    let model = Model::new(&shapes, DType::F64)?;
+    let config = Config::new(&model.varmap, Options { lr: 0.5, eps: 0.0, ..Options::default() });
+    let (mut grads, before) = (GradStore::default(), model.values());
+    model.vars.iter().for_each(|var| drop(grads.insert(var, var.as_tensor().clone())));
+    MuonAdamW::new(model.vars.clone(), config)?.step(&grads)?;
+    let expected = before.iter().flatten().map(|weight| weight - 0.5 * weight.signum()).collect();
+    assert!(distance(&model.values(), &[expected]) < 1e-12);
+    Ok(())
+}
+
+#[test]
+fn roles_are_declared_and_audited() -> Result<()> {
+    let model = Model::new(&SHAPES, DType::F32)?;
+    let config = || model.config(Backend::Auto, &Options::default());
+    let refusal = |vars, config| MuonAdamW::new(vars, config).unwrap_err().to_string();
+    let bare = Config::new(&model.varmap, Options::default());
+    assert!(refusal(model.vars[..3].into(), bare).contains(r#"["conv", "embed"] have no role"#));
+    let typo = config().role("embde", Role::Head);
+    assert!(refusal(model.vars.clone(), typo).contains(r#"the nearest names are ["embed""#));
+    let stranger = vec![Var::zeros(2, DType::F32, &Device::Cpu)?];
+    assert!(refusal(stranger, config()).contains("not in the config's VarMap"));
+
+    model.varmap.data().lock().unwrap().insert("head".into(), model.vars[2].clone());
+    let choice = Override { algorithm: Some(Algorithm::AdamW), ..Override::default() };
+    let config = config().role("head", Role::Head).overriding("hidden.*", choice);
+    let mut optimizer = MuonAdamW::new(model.vars[1..].into(), config)?;
+    assert_eq!(optimizer.routing().numel(Algorithm::AdamW), 60 + 3 * 160 + 1);
+    assert!(optimizer.audit(&model.varmap, |name| name == "bias")?[0].contains("1 frozen"));
+    let error = optimizer.audit(&model.varmap, |_| false).unwrap_err();
+    assert!(error.to_string().contains("missing from the optimizer: 'bias'"));
+
+    for lr in [0.0, 0.04] {
+        optimizer.set_learning_rate(lr);
+        let adamw_lr = optimizer.groups().last().unwrap().options.lr;
+        assert_eq!((optimizer.learning_rate(), adamw_lr), (lr, lr / 4.0));
+    }
+    Ok(())
+}
