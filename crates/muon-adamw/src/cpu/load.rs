@@ -52,49 +52,81 @@ fn pass<S: Real, T: Real>(
     let gradients = job.lines(&job.input, matrix, plane.extent.orientation);
     let momenta =
         job.momentum.as_ref().map(|view| job.lines(view, matrix, plane.extent.orientation));
-    let (mu, factor) = (S::from_f64(options.momentum), S::from_f64(rescale.unwrap_or(1.0)));
-    let sign = S::from_f64(if options.maximize { -1.0 } else { 1.0 });
-    let (accumulates, nesterov) = (rescale.is_none(), options.nesterov);
+    let sign = if options.maximize { -1.0 } else { 1.0 };
+    let rule = Rule {
+        kept: S::from_f64(if rescale.is_none() { options.momentum } else { 1.0 }),
+        added: S::from_f64(if rescale.is_none() { sign } else { 0.0 }),
+        of_gradient: S::from_f64(if options.nesterov { sign } else { 0.0 }),
+        of_momentum: S::from_f64(if options.nesterov { options.momentum } else { 1.0 }),
+        factor: S::from_f64(rescale.unwrap_or(1.0)),
+    };
 
     let peak = Peak::default();
     plane.for_each_patch(team, momenta.iter().chain([&gradients]), |lines, places| {
         let mut gradient = gradients.cursor::<S>(places.clone());
         let mut momentum = momenta.as_ref().map(|momenta| momenta.cursor::<S>(places.clone()));
-        let largest = vectorized(
+        let mut largest = S::Bits::default();
+        vectorized(
             #[inline(always)]
-            move || {
-                let mut largest = S::Bits::default();
-                let mut emit = |x: &mut T, direction: S| {
-                    largest = largest.max(direction.magnitude_bits());
-                    *x = (direction * factor).cast();
-                };
+            || {
                 for line in lines {
-                    // SAFETY: patches are disjoint and lie within the matrix, and matrices of a
-                    // job are disjoint.
+                    // SAFETY: patches are disjoint and lie within the matrix, and the matrices of
+                    // a job are disjoint.
                     unsafe {
-                        let pairs =
-                            plane.line(line, places.clone()).iter_mut().zip(gradient.read(line));
-                        let Some(momentum) = &mut momentum else {
-                            pairs.for_each(|(x, &g)| emit(x, g));
-                            continue;
-                        };
-                        momentum.rewrite(
-                            line,
-                            true,
-                            #[inline(always)]
-                            |momentum| {
-                                for ((x, &g), m) in pairs.zip(momentum) {
-                                    *m = if accumulates { mu * *m + sign * g } else { *m };
-                                    emit(x, if nesterov { sign * g + mu * *m } else { *m });
-                                }
-                            },
-                        );
+                        let (x, g) = (plane.line(line, places.clone()), gradient.read(line));
+                        match &mut momentum {
+                            Some(momentum) => momentum.rewrite(
+                                line,
+                                true,
+                                #[inline(always)]
+                                |m| largest = rule.accumulate(x, g, m, largest),
+                            ),
+                            None => largest = rule.copy(x, g, largest),
+                        }
                     }
                 }
-                largest
             },
         );
         peak.raise::<S>(largest);
     });
     peak.get()
+}
+
+/// M ← kept·M + added·G, then X ← factor·(of_gradient·G + of_momentum·M). Every option is a
+/// number here, because a branch in these loops would stop them from vectorising well.
+#[derive(Clone, Copy)]
+struct Rule<S> {
+    kept: S,
+    added: S,
+    of_gradient: S,
+    of_momentum: S,
+    factor: S,
+}
+
+impl<S: Real> Rule<S> {
+    #[inline(always)]
+    fn accumulate<T: Real>(
+        self,
+        x: &mut [T],
+        g: &[S],
+        m: &mut [S],
+        mut largest: S::Bits,
+    ) -> S::Bits {
+        for ((x, &g), m) in x.iter_mut().zip(g).zip(m) {
+            *m = self.kept * *m + self.added * g;
+            let direction = self.of_gradient * g + self.of_momentum * *m;
+            largest = largest.max(direction.magnitude_bits());
+            *x = (self.factor * direction).cast();
+        }
+        largest
+    }
+
+    #[inline(always)]
+    fn copy<T: Real>(self, x: &mut [T], direction: &[S], mut largest: S::Bits) -> S::Bits {
+        for (x, &direction) in x.iter_mut().zip(direction) {
+            largest = largest.max(direction.magnitude_bits());
+            *x = (self.factor * direction).cast();
+        }
+        largest
+    }
 }

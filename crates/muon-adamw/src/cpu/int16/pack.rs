@@ -41,7 +41,7 @@ pub(super) struct Square {
 #[derive(Clone, Copy)]
 pub(super) struct Packed<'a> {
     pub lines: Buffer<'a, Line>,
-    pub panels: usize,
+    pub rows: usize,
     pub depth: usize,
 }
 
@@ -50,6 +50,17 @@ impl Packed<'_> {
     pub(super) fn lines_for(rows: usize, depth: usize) -> usize {
         rows.div_ceil(PANEL)
             * (depth.div_ceil(DEPTH_BLOCK) * HEADER + depth.next_multiple_of(PANEL) / 2)
+    }
+
+    #[inline(always)]
+    pub(super) fn panels(self) -> usize {
+        self.rows.div_ceil(PANEL)
+    }
+
+    /// The rows of a panel that are not padding.
+    #[inline(always)]
+    pub(super) fn rows_of(self, panel: usize) -> usize {
+        span(panel, PANEL, self.rows).len()
     }
 
     pub(super) fn blocks(self) -> usize {
@@ -72,7 +83,7 @@ impl Packed<'_> {
     #[inline(always)]
     pub(super) fn at(self, block: usize, panels: Range<usize>) -> *mut Line {
         let (start, each) =
-            (block * self.panels * (HEADER + DEPTH_BLOCK / 2), self.panel_lines(block));
+            (block * self.panels() * (HEADER + DEPTH_BLOCK / 2), self.panel_lines(block));
         self.lines.at(start + panels.start * each..start + panels.end * each)
     }
 
@@ -108,6 +119,8 @@ impl Packed<'_> {
             }
         }
         for lane in (0..PANEL).step_by(V::LANES) {
+            // Padding needs only the header of a row without columns: its scale is zero.
+            let squares = if lane < self.rows_of(panel) { &*squares } else { &[] };
             // SAFETY: the squares are valid, and `at` checked the room for their columns.
             unsafe { round_rows(v, squares, lane, self.at(block, panel..panel + 1)) };
         }

@@ -15,8 +15,6 @@ use crate::cpu::triangle;
 use crate::geometry::Matrix;
 use crate::recipe::{Product, Recipe, Slot};
 
-/// The side of a task's patch of output, in panels. It and its operands then fit in L2.
-const LARGEST_PATCH: usize = 8;
 const TASKS_PER_THREAD: usize = 12;
 
 struct Int16<'a, 'b, V> {
@@ -50,8 +48,8 @@ pub(super) fn orthogonalize<'a, V: Vector>(
     let (count, length) = (x.extent.lines, x.extent.length);
     let side = count.min(length);
     let lines = Buffer::carve(&mut scratch, packed_x_lines(count, length));
-    let by_lines = Packed { lines, panels: count.div_ceil(PANEL), depth: length };
-    let by_places = Packed { lines, panels: length.div_ceil(PANEL), depth: count };
+    let by_lines = Packed { lines, rows: count, depth: length };
+    let by_places = Packed { lines, rows: length, depth: count };
     let slots = std::array::from_fn(|_| Symmetric::carve(&mut scratch, side));
     iterate(&mut Int16 { v, x, by_lines, by_places, slots, team }, recipe, side, prescale)
 }
@@ -70,7 +68,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
     /// The largest patch side that leaves every thread enough of `tasks(side)`.
     fn patch_side(&self, tasks: impl Fn(usize) -> usize) -> usize {
         let wanted = if self.team.size() > 1 { self.team.size() * TASKS_PER_THREAD } else { 1 };
-        [LARGEST_PATCH, 4].into_iter().find(|&side| tasks(side) >= wanted).unwrap_or(2)
+        [V::LARGEST_PATCH, 8, 4].into_iter().find(|&side| tasks(side) >= wanted).unwrap_or(2)
     }
 
     /// The first of some squares of X in one row of them.
@@ -85,7 +83,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
     fn pack_x(&self, by_lines: bool) -> Packed<'a> {
         const PANELS_PER_TASK: usize = 8;
         let packed = if by_lines { self.by_lines } else { self.by_places };
-        let (count, blocks) = (packed.panels * packed.blocks(), packed.blocks());
+        let (count, blocks) = (packed.panels() * packed.blocks(), packed.blocks());
         self.for_each(
             count.div_ceil(PANELS_PER_TASK),
             #[inline(always)]
@@ -94,7 +92,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
                     // Both orders walk along the lines of X.
                     let (panel, block) = match by_lines {
                         true => (index / blocks, index % blocks),
-                        false => (index % packed.panels, index / packed.panels),
+                        false => (index % packed.panels(), index / packed.panels()),
                     };
                     let source = |k: usize| match by_lines {
                         true => (self.x_squares(panel, k..k + 1), true),
@@ -116,7 +114,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
         alpha: f32,
         begin: impl Fn(usize, usize) + Sync,
     ) {
-        let panels = left.panels;
+        let panels = left.panels();
         let side = self.patch_side(|side| triangle::count(panels.div_ceil(side)));
         self.for_each(
             triangle::count(panels.div_ceil(side)),
@@ -184,7 +182,7 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
         let (x, r) = (self.pack_x(self.x.extent.wide), self.slots[Slot::R as usize]);
         let mut sums = [0.0; PANEL];
         for block in 0..x.blocks() {
-            for panel in 0..x.panels {
+            for panel in 0..x.panels() {
                 // SAFETY: the panel is packed, and no task is running.
                 let squares: [f32; PANEL] =
                     unsafe { load(x.at(block, panel..panel + 1).add(SQUARES)) };
@@ -220,16 +218,16 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
         let (q, wide) = (self.slots[Slot::Q as usize], self.x.extent.wide);
         let x = self.pack_x(!wide);
         let (left, right) = if wide { (q.packed, x) } else { (x, q.packed) };
-        let tasks = |side: usize| left.panels.div_ceil(side) * right.panels.div_ceil(side);
+        let tasks = |side: usize| left.panels().div_ceil(side) * right.panels().div_ceil(side);
         let side = self.patch_side(tasks);
-        let patches_across = right.panels.div_ceil(side);
+        let patches_across = right.panels().div_ceil(side);
         self.for_each(
             tasks(side),
             #[inline(always)]
             |task| {
-                let columns = span(task % patches_across, side, right.panels);
+                let columns = span(task % patches_across, side, right.panels());
                 for block in 0..left.blocks() {
-                    for row in span(task / patches_across, side, left.panels) {
+                    for row in span(task / patches_across, side, left.panels()) {
                         let output = (self.x_squares(row, columns.clone()), PANEL);
                         // SAFETY: the operands are at rest, and each task has its own squares.
                         unsafe {

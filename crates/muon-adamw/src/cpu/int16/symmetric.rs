@@ -36,7 +36,7 @@ impl<'a> Symmetric<'a> {
             diagonal: Buffer::carve(scratch, panels * PANEL),
             packed: Packed {
                 lines: Buffer::carve(scratch, Packed::lines_for(side, side)),
-                panels,
+                rows: side,
                 depth: side,
             },
         }

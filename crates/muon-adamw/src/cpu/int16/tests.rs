@@ -13,22 +13,22 @@ const ROWS: usize = 3 * PANEL;
 /// X·Xᵀ of a row-major X whose depth is padded with zeros to `stride`.
 fn gram<V: Vector>(v: V, x: &[f32], depth: usize, stride: usize) -> Vec<f32> {
     let mut lines = vec![[0; PANEL]; Packed::lines_for(ROWS, depth)];
-    let packed = Packed { lines: Buffer::new(&mut lines), panels: ROWS / PANEL, depth };
+    let packed = Packed { lines: Buffer::new(&mut lines), rows: ROWS, depth };
     let mut product = vec![0.0; ROWS * ROWS];
     // SAFETY: the squares lie within `x` and `product`, and `x` is only read.
     v.enable(|| unsafe {
         for block in 0..packed.blocks() {
-            for panel in 0..packed.panels {
+            for panel in 0..packed.panels() {
                 let start = |k| x.as_ptr().cast_mut().add((panel * stride + k) * PANEL);
                 packed.pack(v, block, panel, |k| (Square { start: start(k), stride }, true));
             }
-            for row in 0..packed.panels {
+            for row in 0..packed.panels() {
                 let output =
                     Square { start: product.as_mut_ptr().add(row * PANEL * ROWS), stride: ROWS };
                 tile::multiply(
                     v,
                     (packed, row),
-                    (packed, 0..packed.panels),
+                    (packed, 0..packed.panels()),
                     block,
                     1.0,
                     (output, PANEL),

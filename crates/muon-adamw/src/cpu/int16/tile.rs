@@ -43,7 +43,7 @@ pub(super) unsafe fn multiply<V: Vector>(
     alpha: f32,
     (output, output_step): (Square, usize),
 ) {
-    let mut remaining = columns.len();
+    let (mut remaining, rows) = (columns.len(), left.rows_of(row));
     let mut operands = Operands {
         left: left.at(block, row..row + 1),
         right: right.at(block, columns),
@@ -55,17 +55,17 @@ pub(super) unsafe fn multiply<V: Vector>(
     };
     while remaining > 0 {
         let panels = if V::TILE == Tile::EightBy32 { remaining.min(2) } else { 1 };
-        // SAFETY: each arm covers the 16 rows, and `panels` right panels, of those vouched for.
+        // SAFETY: each arm stays within the left panel and `panels` right ones.
         unsafe {
             match V::TILE {
                 #[cfg(target_arch = "x86_64")]
-                Tile::FourBy16 => tiles::<V, 4, 2>(v, operands, 0..16),
+                Tile::FourBy16 => tiles::<V, 4, 2>(v, operands, 0..rows),
                 Tile::SixBy16 => {
-                    tiles::<V, 6, 2>(v, operands, 0..12);
-                    tiles::<V, 4, 2>(v, operands, 12..16);
+                    tiles::<V, 6, 2>(v, operands, 0..rows.min(12));
+                    tiles::<V, 4, 2>(v, operands, 12..rows);
                 }
-                Tile::EightBy32 if panels == 2 => tiles::<V, 8, 2>(v, operands, 0..16),
-                Tile::EightBy32 => tiles::<V, 16, 1>(v, operands, 0..16),
+                Tile::EightBy32 if panels == 2 => tiles::<V, 8, 2>(v, operands, 0..rows),
+                Tile::EightBy32 => tiles::<V, 16, 1>(v, operands, 0..rows),
             }
         }
         operands.right = operands.right.wrapping_add(panels * operands.right_step);

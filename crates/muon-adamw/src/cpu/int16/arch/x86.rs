@@ -87,6 +87,7 @@ instruction_set! {
 instruction_set! {
     AvxVnni, ["avx2", "fma", "avxvnni"],
     const TILE: Tile = Tile::SixBy16;
+    const LARGEST_PATCH: usize = 16;
     eight_lanes!();
     intrinsics! {
         fn dot(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = _mm256_dpwssd_avx_epi32(sum, a, b);
@@ -96,6 +97,7 @@ instruction_set! {
 instruction_set! {
     Avx512Vnni, ["avx512f", "avx512bw", "avx512vl", "avx512vnni"],
     const TILE: Tile = Tile::EightBy32;
+    const LARGEST_PATCH: usize = 16;
     const LANES: usize = 16;
     type Float = __m512;
     type Int = __m512i;

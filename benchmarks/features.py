@@ -1,0 +1,170 @@
+"""Times what is not the default step against the default step: python -m benchmarks.features."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from muon_adamw import MuonAdamW, zeropower_via_newton_schulz
+
+from . import contenders, timing, workloads
+from .contenders import ours, parameter_for
+from .workloads import Workload, gpt_layer, linear, llama_layer
+
+CPU = torch.device("cpu")
+ROUNDS = 5
+SAMPLES = {
+    "toy": 4 * gpt_layer(128),
+    "GPT-2 layer": gpt_layer(768),
+    "SmolLM2 layers": 2 * llama_layer(576, 192, 1536),
+    "experts": [workloads.stack(16, 256, 768)],
+    "heads": 4 * [linear(64, 768, parts=36)],
+    "LoRA": workloads.lora(),
+}
+Steps = dict[str, Callable[[], object]]
+
+
+def relative(title: str, steps: Steps, rounds: int = ROUNDS) -> list[float]:
+    """Prints and returns the time of each step over that of the first."""
+    for step in steps.values():
+        step()
+    (base_name, base), *others = timing.interleaved(steps, rounds).items()
+    cells = ", ".join(f"{name} {seconds / base:.2f}" for name, seconds in others)
+    print(f"{title}: {base_name} {1e3 * base:.1f} ms = 1, {cells}", flush=True)
+    return [seconds / base for _, seconds in others]
+
+
+def precisions() -> None:
+    for dtype in (torch.float32, torch.float64):
+        ratios = []
+        for name, workload in SAMPLES.items():
+            grads = [grad.to(dtype) for grad in workloads.gradients(workload, CPU)]
+            steps = {
+                "native": ours(workload, grads, ns_dtype=dtype).step,
+                "plain": ours(workload, grads, ns_dtype=dtype, ns_backend="plain").step,
+                "pre-stacked loop": contenders.batched_loop(workload, grads, dtype).step,
+            }
+            ratios.append(relative(f"{dtype}, {name}", steps, 3))
+        means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        print("{}, geometric mean: plain {:.2f}, pre-stacked loop {:.2f}".format(dtype, *means))
+
+
+def interfaces() -> None:
+    for name in ("toy", "GPT-2 layer", "heads"):
+        workload = SAMPLES[name]
+        grads = workloads.gradients(workload, CPU)
+        stacks = [grad.view(weight.view) for weight, grad in zip(workload, grads, strict=True)]
+        steps: Steps = {
+            "step": ours(workload, grads).step,
+            "zeropower": lambda stacks=stacks: list(map(zeropower_via_newton_schulz, stacks)),
+            "transposed": ours(workload, [grad.T.contiguous().T for grad in grads]).step,
+        }
+        relative(name, steps)
+    workload = workloads.resnet50()
+    grads = workloads.gradients(workload, CPU)
+    turned = [grad.contiguous(memory_format=torch.channels_last) for grad in grads]
+    relative(
+        "ResNet-50",
+        {"step": ours(workload, grads).step, "channels-last": ours(workload, turned).step},
+    )
+
+
+def variants() -> None:
+    options = {
+        "NorMuon": {"normuon_beta2": 0.95},
+        "cautious decay": {"cautious_decay": True},
+        "Polar Express": {"ns_coefficients": "polar_express"},
+        "track_updates": {"track_updates": True},
+    }
+    for name in ("toy", "GPT-2 layer", "heads"):
+        build = partial(ours, SAMPLES[name], workloads.gradients(SAMPLES[name], CPU))
+        relative(
+            name, {"default": build().step} | {k: build(**o).step for k, o in options.items()}, 9
+        )
+
+
+def on_threads(count: int, step: Callable[[], object]) -> None:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    step()
+    torch.set_num_threads(before)
+
+
+def scaling() -> None:
+    def step_of(workload: Workload) -> Callable[[], object]:
+        return ours(workload, workloads.gradients(workload, CPU)).step
+
+    alone = {"one 768x768": [linear(768, 768)], "one 1536x4096": [linear(1536, 4096)]}
+    for name, workload in (SAMPLES | alone).items():
+        step = step_of(workload)
+        relative(
+            name, {"two threads": partial(on_threads, 2, step), "one": partial(on_threads, 1, step)}
+        )
+    layer = gpt_layer(256)
+    relative("256 wide", {"4 layers": step_of(4 * layer), "40 layers": step_of(40 * layer)})
+
+
+def host_overhead() -> None:
+    """The same 2,000 matrices as separate parameters, and as one."""
+    apart, together = 2000 * [linear(8, 8)], [workloads.stack(2000, 8, 8)]
+    steps = {
+        name: ours(workload, workloads.gradients(workload, CPU)).step
+        for name, workload in {"apart": apart, "together": together}.items()
+    }
+    vectors = [[parameter_for(torch.randn(8)) for _ in range(2000)] for _ in range(2)]
+    steps["AdamW side"] = MuonAdamW([{"params": vectors[0], "algorithm": "adamw"}]).step
+    steps["fused AdamW"] = torch.optim.AdamW(vectors[1], fused=True).step
+    each = {
+        name: 1e6 * seconds / 2000 for name, seconds in timing.interleaved(steps, ROUNDS).items()
+    }
+    print(
+        f"microseconds per parameter: Muon's host overhead {each['apart'] - each['together']:.2f}; "
+        f"whole AdamW side {each['AdamW side']:.2f}, PyTorch's fused AdamW {each['fused AdamW']:.2f}"
+    )
+
+
+def hybrid() -> None:
+    """All of GPT-2 124M, against the fastest kind of loop plus fused AdamW."""
+    workload = 12 * gpt_layer(768)
+    grads = workloads.gradients(workload, CPU)
+    shapes = [(50257, 768), (1024, 768), *74 * [(768,)], *12 * [(2304,), (3072,)]]
+    other_grads = [torch.randn(shape) for shape in shapes]
+
+    def others() -> list[Tensor]:
+        return [parameter_for(grad) for grad in other_grads]
+
+    def whole(**options: bool) -> Callable[[], object]:
+        optimizer = ours(workload, grads, **options).optimizer
+        optimizer.add_param_group({"params": others(), "algorithm": "adamw"})
+        return optimizer.step
+
+    dtype = max((torch.float32, torch.bfloat16), key=timing.product_rate)
+    loop = contenders.batched_loop(workload, grads, dtype).step
+    adamw = torch.optim.AdamW(others(), fused=True).step
+    steps = {
+        "ours": whole(),
+        "track_updates": whole(track_updates=True),
+        "peer": lambda: (loop(), adamw()),
+    }
+    relative("GPT-2 124M, both sides", steps, 3)
+
+
+def main() -> None:
+    parts = {
+        f.__name__: f for f in (precisions, interfaces, variants, scaling, host_overhead, hybrid)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    print(timing.machine())
+    for name in arguments.only:
+        print(f"\n{name}")
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
