@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 import torch
-from muon_adamw import QKClip, record_logits
 from transformers import LlamaConfig, LlamaModel
+
+from muon_adamw import QKClip, record_logits
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -15,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-
 from tests import rust_replay
 
 WIDTH, LAYERS, VOCABULARY = 768, 2, 8192

@@ -3,9 +3,10 @@
 import math
 
 import torch
-from muon_adamw import QKClip, QKLayout, record_logits
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from muon_adamw import QKClip, QKLayout, record_logits
 
 HEADS, HEAD_DIM, VOCABULARY = 3, 5, 17
 WIDTH = HEADS * HEAD_DIM

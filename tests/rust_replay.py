@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from muon_adamw import MuonAdamW
 from safetensors.torch import save_file
+
+from muon_adamw import MuonAdamW
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = ROOT / "target" / "release" / "examples" / "replay"

@@ -6,9 +6,10 @@ import copy
 import pytest
 import timm.optim
 import torch
-from muon_adamw import MuonAdamW
 from timm.optim.muon import _COEFFICIENTS, zeropower_via_newtonschulz
 from torch import nn
+
+from muon_adamw import MuonAdamW
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -6,8 +6,9 @@ import muon
 import pytest
 import timm.optim
 import torch
-from muon_adamw import MuonAdamW
 from torch import nn
+
+from muon_adamw import MuonAdamW
 
 STEPS = 20
 MATRICES, OTHERS = [(24, 8), (8, 24), (16, 16)], [(16,), (3, 8)]

@@ -7,9 +7,10 @@ import pickle
 import pytest
 import torch
 from attention_models import Attention, Block, TinyModel, clip_of, softmax_maxima, stacked, tokens
+from torch import nn
+
 from muon_adamw import QKClip, QKLayout, record_logits
 from muon_adamw.qk_clip import HeadRows
-from torch import nn
 
 
 def same_weights(model, other):

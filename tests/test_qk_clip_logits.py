@@ -7,8 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from muon_adamw.qk_clip import logits
 from torch.profiler import profile
+
+from muon_adamw.qk_clip import logits
 
 LIMITS = st.none() | st.integers(-3, 12)
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 from attention_models import softmax_maxima, stacked, tokens
-from muon_adamw import QKClip
 from peft import LoraConfig, get_peft_model
 from torch.nn.attention.flex_attention import create_block_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from muon_adamw import QKClip
 
 SIZES = {
     **{"vocab_size": 17, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},

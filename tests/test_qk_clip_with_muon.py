@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from attention_models import TinyModel, clip_of, softmax_maxima, stacked, tokens
+
 from muon_adamw import MuonAdamW
 
 

@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from attention_models import TinyModel, clip_of, softmax_maxima, stacked, tokens
-from muon_adamw import MuonAdamW
 from processes import run_on_ranks
 from torch.nn.parallel import DistributedDataParallel
+
+from muon_adamw import MuonAdamW
 
 
 def train(model, clip, ranks):

@@ -113,6 +113,13 @@ def test_what_only_looks_wrong_is_accepted():
     assert len(optimizer.state) == 2
 
 
+def test_a_weight_at_an_odd_address_trains():
+    weight = torch.frombuffer(bytearray(1 + 4 * 64), dtype=torch.float32, offset=1).view(8, 8)
+    assert weight.data_ptr() % 4
+    train(MuonAdamW([muon(weight.requires_grad_())]), [0])
+    assert weight.all()
+
+
 def replace_state(value):
     def damage(optimizer, p):
         state = optimizer.state[p]

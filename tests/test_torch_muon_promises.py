@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
-from muon_adamw import MuonAdamW
 from torch import nn
+
+from muon_adamw import MuonAdamW
 
 ADJUST_LR = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),

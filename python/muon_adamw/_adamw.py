@@ -15,7 +15,7 @@ FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _HOST_PIECE = 1 << 19
 _DEVICE_PIECE = 1 << 25
 
-Row = list[Tensor]
+Row = tuple[Tensor, ...]
 """One parameter's step count, weight, gradient and moments."""
 
 
@@ -25,24 +25,21 @@ def is_fused(parameter: Tensor) -> bool:
 
 def step(work: Work, measure: bool) -> list[Movement]:
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * work.options.amsgrad
-    given = [grad.resolve_neg() if grad.is_neg() else grad for grad in work.grads]
-    columns = [work.state("step"), work.weights, given, *map(work.state, names)]
-    aligned: list[Row] = []
+    grads = [grad.resolve_neg() if grad.is_neg() else grad for grad in work.grads]
+    rows = list(zip(work.state("step"), work.weights, grads, *map(work.state, names), strict=True))
     movements: list[Movement] = []
-    for count, *tensors in zip(*columns, strict=True):
-        weight, strides = tensors[0], tensors[0].stride()
-        dense = weight.is_contiguous() or _core.is_dense(weight.shape, strides)
-        if dense and all(tensor.stride() == strides for tensor in tensors):
-            aligned.append([count, *tensors])
-            continue
+    for at in reversed(work.irregular):
         # The fused kernel walks all tensors in memory order, and is silently wrong if that differs.
-        like = weight if dense else weight.contiguous()
+        count, *tensors = rows.pop(at)
+        weight = tensors[0]
+        like = weight if _core.is_dense(weight.shape, weight.stride()) else weight.contiguous()
         staged = [_with_strides_of(like, tensor) for tensor in [like, *tensors[1:]]]
-        movements += _update(work, [[count, *staged]], measure)
+        needs_cast = staged[1].dtype != work.state_dtype
+        movements += _update(work, [(count, *staged)], needs_cast, measure)
         for tensor, copy in zip(tensors, staged, strict=True):
             if copy is not tensor and tensor is not tensors[1]:
                 tensor.copy_(copy)
-    return movements + _update(work, aligned, measure)
+    return movements + _update(work, rows, work.has_masters, measure)
 
 
 def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:
@@ -51,9 +48,8 @@ def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
 
 
-def _update(work: Work, rows: list[Row], measure: bool) -> list[Movement]:
+def _update(work: Work, rows: list[Row], needs_cast: bool, measure: bool) -> list[Movement]:
     """Steps aligned rows. Where that needs copies, it works in pieces to bound them."""
-    needs_cast = any(row[2].dtype != work.state_dtype for row in rows)
     movements = []
     for chunk in _in_pieces(rows, work.on_host) if measure or needs_cast else [rows]:
         if not chunk:
@@ -98,7 +94,7 @@ def _in_pieces(rows: list[Row], on_host: bool) -> Iterator[list[Row]]:
         if size > most:
             parts = zip(*(t.as_strided((size,), (1,)).split(most) for t in row[1:]), strict=True)
             # The kernel advances the count that it is given, so only one piece gets the real one.
-            pieces = [[count.clone() if at else count, *part] for at, part in enumerate(parts)]
+            pieces = [(count.clone() if at else count, *part) for at, part in enumerate(parts)]
         for piece in pieces:
             if elements + piece[1].numel() > most:
                 yield chunk

@@ -8,13 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from . import _core
-from ._groups import Group, read_options
+from ._groups import Group, ScaleName, read_options, suit_schedulers
 from ._tensors import storage_fault, widened
 from ._work import State, new_state
 
 
 def without_numpy(value: Any) -> Any:
     """Schedules often leave NumPy numbers in a group, which `torch.load` refuses by default."""
+    if isinstance(value, ScaleName):  # It would refuse this too.
+        return str(value)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if type(value) in (list, tuple):
@@ -42,7 +44,7 @@ def prepare_load(
     for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
         label = {"name": ours["name"]} if "name" in ours else {}
         merged.append(label | dict(theirs) | {name: ours[name] for name in kept[index]})
-        loaded_options = read_options(index, merged[-1])
+        loaded_options = read_options(index, suit_schedulers(merged[-1]))
         for parameter, key in zip(ours["params"], theirs["params"], strict=True):
             if entries := saved_state.get(key):
                 state[parameter] = _conform(parameter, entries, loaded_options)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._tensors import FLOATS, owns_memory, storage_fault, widened
+from ._tensors import FLOATS, on_host, owns_memory, storage_fault, widened
 
 Group = dict[str, Any]
 
@@ -73,6 +73,21 @@ def build_group(index: int, given: Group, defaults: Group) -> Group:
             check_parameter(parameter, options)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{parameter_label(index, group, position)}: {error}") from None
+        # `from_pretrained` maps its file into memory, and some files put tensors at odd addresses.
+        if on_host(parameter) and parameter.data_ptr() % parameter.element_size():
+            parameter.data = parameter.data.clone()
+    return suit_schedulers(group)
+
+
+class ScaleName(str):
+    """A value of `lr_scale`. timm's schedulers multiply the rate by a group entry of that name."""
+
+    def __rmul__(self, rate: Any) -> Any:
+        return rate
+
+
+def suit_schedulers(group: Group) -> Group:
+    group["lr_scale"] = ScaleName(group["lr_scale"])
     return group
 
 

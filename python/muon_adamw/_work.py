@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _core
 from ._groups import Group, check_parameter, parameter_label, read_options
-from ._tensors import on_host, storage_fault, widened
+from ._tensors import on_host, owns_memory, storage_fault, widened
 
 State = dict[str, Any]
 
@@ -71,6 +71,16 @@ class Work:
             return self.views(self.grads, "gradient")
         except ValueError:  # Rare enough not to look for beforehand: a lazily negated gradient.
             return self.views([grad.resolve_neg() for grad in self.grads], "gradient")
+
+    @cached_property
+    def irregular(self) -> list[int]:
+        """Parameters that are not plainly dense and laid out like their gradient and state."""
+        names = _entries(self, 0).keys()
+        if _core.ROW_MOMENT in names or not owns_memory(type(self.params[0])):
+            return list(range(len(self.params)))
+        counts = self.state("step") if "step" in names else None
+        states = [self.state(name) for name in names - {"step"}]
+        return _core.find_irregular(self.params, self.grads, states, counts)
 
     def state(self, name: str) -> list[Tensor]:
         return [state[name] for state in self.states]
@@ -153,17 +163,18 @@ def _state_dtype(parameter: Tensor, name: str) -> torch.dtype:
 
 def check_tensors(work: Work) -> None:
     """Checks gradients and state against their parameters, for back ends that do not."""
-    known: dict[object, dict[str, list[int]]] = {}
-    for at, (p, grad, state) in enumerate(zip(work.params, work.grads, work.states, strict=True)):
+    if work.options.algorithm == "muon":  # Each shape must still fit the group's geometry.
+        for at in {p.shape: at for at, p in enumerate(work.params)}.values():
+            _entries(work, at)
+    for at in work.irregular:
+        p, grad, state = work.params[at], work.grads[at], work.states[at]
         shape, device = p.shape, p.device
-        if (layout := (shape, p.stride())) not in known:
-            known[layout] = _entries(work, at)
         if storage_fault(grad) or grad.shape != shape or grad.device != device:
             raise ValueError(
                 f"{work.label(at)}: its gradient is {_describe(grad)}, but the parameter is "
                 f"{_describe(p)}; compute the gradient anew"
             )
-        for name, sizes in known[layout].items():
+        for name, sizes in _entries(work, at).items():
             found, dtype = state[name], _state_dtype(p, name)
             if not (
                 isinstance(found, Tensor)
@@ -179,7 +190,7 @@ def check_tensors(work: Work) -> None:
     if work.on_host:  # PyTorch's kernels trust a tensor to fit its storage.
         work.views(work.params, "weight")
         _ = work.host_grads
-        for name in next(iter(known.values())):
+        for name in _entries(work, 0):
             work.views(work.state(name), name)
 
 

@@ -178,12 +178,6 @@ def rates(optimizer):
     return [group["lr"] for group in optimizer.param_groups]
 
 
-def hide_lr_scale(optimizer):
-    """timm's schedulers multiply the rate by a group's `lr_scale`."""
-    for group in optimizer.param_groups:
-        group.pop("lr_scale", None)
-
-
 SCHEDULES = {
     "lambda": lambda o: lr_scheduler.LambdaLR(o, lambda step: 1 / (1 + step)),
     "cosine": lambda o: lr_scheduler.CosineAnnealingLR(o, 10),
@@ -203,13 +197,11 @@ def test_schedules_go_on_as_if_the_groups_had_always_been_there(schedule, unfree
         model, seen = Net(), []
         hidden = nn.ModuleList([model.first, model.gru]).requires_grad_(unfreezes != reroutes)
         optimizer = MuonAdamW.from_model(model, lr=0.02, adamw_lr=0.001)
-        hide_lr_scale(optimizer)
         scheduler = SCHEDULES[schedule](optimizer)
         for step in range(8):
             if step == 2 and reroutes:
                 hidden.requires_grad_(unfreezes)
                 optimizer.reroute(model)
-                hide_lr_scale(optimizer)
             train(model, optimizer)
             scheduler.step(*[step + 1] * (schedule == "timm"))
             seen.append([x for g in optimizer.param_groups for x in (g["lr"], g["betas"][0])])

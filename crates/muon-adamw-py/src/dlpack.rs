@@ -38,6 +38,20 @@ struct ExchangeApi {
     describe: Option<Describe>,
 }
 
+/// A tensor's first element, type and strides.
+pub struct Description {
+    pub first: *mut u8,
+    pub device: (i32, i32),
+    pub dtype: Dtype,
+    pub layout: Layout,
+}
+
+impl Description {
+    pub fn is_on_host(&self) -> bool {
+        self.device.0 == DEVICE_CPU
+    }
+}
+
 /// The function that describes tensors of one class.
 #[derive(Clone, Copy)]
 pub struct Exchange(Describe);
@@ -53,11 +67,11 @@ impl Exchange {
         describe.flatten().map(Self).ok_or_else(|| PyRuntimeError::new_err(unknown))
     }
 
-    /// The first element, type and layout. `None` unless it is a dense float tensor on the CPU.
+    /// `None` unless it is a dense floating-point tensor on a device that DLPack knows.
     ///
     /// # Safety
     /// `tensor` must be an instance of the class.
-    pub unsafe fn describe(self, tensor: &Bound<'_, PyAny>) -> Option<(*mut u8, Dtype, Layout)> {
+    pub unsafe fn describe(self, tensor: &Bound<'_, PyAny>) -> Option<Description> {
         let mut described = MaybeUninit::uninit();
         // SAFETY: the caller's promise, and the thread is attached to Python.
         if unsafe { self.0(tensor.as_ptr().cast(), described.as_mut_ptr()) } != 0 {
@@ -66,25 +80,26 @@ impl Exchange {
         }
         // SAFETY: success fills it in.
         let described: DlTensor = unsafe { described.assume_init() };
-        let dtype = match (
-            described.device_type,
-            described.type_code,
-            described.type_bits,
-            described.type_lanes,
-        ) {
-            (DEVICE_CPU, CODE_BFLOAT, 16, 1) => Dtype::BFloat16,
-            (DEVICE_CPU, CODE_FLOAT, 16, 1) => Dtype::Float16,
-            (DEVICE_CPU, CODE_FLOAT, 32, 1) => Dtype::Float32,
-            (DEVICE_CPU, CODE_FLOAT, 64, 1) => Dtype::Float64,
+        let dtype = match (described.type_code, described.type_bits, described.type_lanes) {
+            (CODE_BFLOAT, 16, 1) => Dtype::BFloat16,
+            (CODE_FLOAT, 16, 1) => Dtype::Float16,
+            (CODE_FLOAT, 32, 1) => Dtype::Float32,
+            (CODE_FLOAT, 64, 1) => Dtype::Float64,
             _ => return None,
         };
-        let axes = (0..usize::try_from(described.rank).ok()?).map(|axis| {
+        let mut layout = Layout::default();
+        for axis in 0..usize::try_from(described.rank).ok()? {
             // SAFETY: both arrays have `rank` entries, and no Python code has run since the call.
             let (size, stride) =
                 unsafe { (*described.shape.add(axis), *described.strides.add(axis)) };
-            Some(Axis { size: size.try_into().ok()?, stride: stride.try_into().ok()? })
-        });
+            layout.0.push(Axis { size: size.try_into().ok()?, stride: stride.try_into().ok()? });
+        }
         let first = described.data.wrapping_add(described.byte_offset.try_into().ok()?);
-        Some((first, dtype, Layout(axes.collect::<Option<_>>()?)))
+        Some(Description {
+            first,
+            device: (described.device_type, described.device_id),
+            dtype,
+            layout,
+        })
     }
 }

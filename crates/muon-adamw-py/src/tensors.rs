@@ -5,12 +5,13 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
 
-use crate::dlpack::Exchange;
+use crate::dlpack::{Description, Exchange};
 
 /// `torch.Tensor`'s own methods, so that a subclass or an attribute cannot misreport a size.
-struct Torch {
-    class: Py<PyAny>,
+pub struct Torch {
+    class: Py<PyType>,
     exchange: Exchange,
     storage: Py<PyAny>,
     storage_offset: Py<PyAny>,
@@ -18,10 +19,10 @@ struct Torch {
 }
 
 impl Torch {
-    fn get(py: Python<'_>) -> PyResult<&'static Self> {
+    pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || {
-            let class = py.import("torch")?.getattr("Tensor")?;
+            let class = py.import("torch")?.getattr("Tensor")?.cast_into::<PyType>()?;
             Ok(Self {
                 exchange: Exchange::of(&class)?,
                 storage: class.getattr("untyped_storage")?.unbind(),
@@ -32,16 +33,23 @@ impl Torch {
         })
     }
 
+    pub fn describe(&self, tensor: &Bound<'_, PyAny>) -> Option<Description> {
+        let class = self.class.as_ptr().cast();
+        // SAFETY: `class` is a type, and only its instances are described.
+        unsafe {
+            let is_tensor = pyo3::ffi::PyObject_TypeCheck(tensor.as_ptr(), class) != 0;
+            is_tensor.then(|| self.exchange.describe(tensor)).flatten()
+        }
+    }
+
     /// A view of a tensor and the storage that keeps it valid, or what is wrong with the tensor.
     fn view(
         &self,
         tensor: &Bound<'_, PyAny>,
     ) -> PyResult<Result<(View<'static>, Py<PyAny>), String>> {
         let py = tensor.py();
-        let is_tensor = tensor.get_type().is_subclass(self.class.bind(py))?;
-        // SAFETY: it is a tensor.
-        let described = is_tensor.then(|| unsafe { self.exchange.describe(tensor) }).flatten();
-        let Some((first, dtype, layout)) = described else {
+        let described = self.describe(tensor).filter(Description::is_on_host);
+        let Some(Description { first, dtype, layout, .. }) = described else {
             return Ok(Err("is not a dense floating-point tensor on the CPU; make it one".into()));
         };
         if self.is_neg.bind(py).call1((tensor,))?.is_truthy()? {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import Tensor, nn
 
 from .._groups import Group
-from .._tensors import on_host, widened
+from .._tensors import widened
 from .auditing import audit
 from .overrides import GEOMETRY_OPTIONS, Overrides
 from .result import Routing, route
@@ -44,15 +44,7 @@ class Request:
         for group in routing.param_groups:
             if group["algorithm"] == "adamw" and self.adamw_lr is not None:
                 group.setdefault("lr", self.adamw_lr)
-            _realign(group["params"])
         return routing
-
-
-def _realign(parameters: list[Tensor]) -> None:
-    """`from_pretrained` maps its file into memory, and older files put tensors at odd addresses."""
-    for parameter in parameters:
-        if on_host(parameter) and parameter.data_ptr() % parameter.element_size():
-            parameter.data = parameter.data.clone()
 
 
 def spec_of(group: Group) -> Group:

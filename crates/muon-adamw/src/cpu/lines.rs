@@ -4,10 +4,15 @@
 
 use std::ops::Range;
 
-use super::real::Real;
+use super::real::{Real, prefetch};
 use crate::geometry::Matrix;
 use crate::layout::{Axis, Layout};
 use crate::view::{Element, View, with_element};
+
+/// Hardware does not prefetch across the gaps between lines this short, such as those of one head
+/// of a weight stored (in, out).
+const SHORT_LINE: usize = 256;
+const LINES_AHEAD: usize = 8;
 
 /// Which way the lines of a matrix run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,7 +149,13 @@ impl<S: Real> Cursor<'_, S> {
             lines.between.map_or_else(|| lines.offset(line, 0), |step| lines.origin + line * step)
         };
         let skipped = if self.offsets.is_empty() { self.places.start } else { 0 };
-        lines.placement.view.pointer::<E>().wrapping_add(start + skipped)
+        let start = lines.placement.view.pointer::<E>().wrapping_add(start + skipped);
+        if let (Some(step), 1..=SHORT_LINE) = (lines.between, self.places.len())
+            && step > self.places.len()
+        {
+            prefetch(start.wrapping_add(LINES_AHEAD * step), self.places.len());
+        }
+        start
     }
 
     /// Calls `transfer` with each buffered number and the element that it stands for.

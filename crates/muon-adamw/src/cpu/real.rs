@@ -29,6 +29,21 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(body)
 }
 
+/// Hints that `count` elements will soon be read. They need not exist.
+#[inline(always)]
+pub(super) fn prefetch<E>(start: *const E, count: usize) {
+    for offset in (0..count * size_of::<E>()).step_by(64) {
+        let line = start.cast::<i8>().wrapping_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line);
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = line;
+    }
+}
+
 /// The magnitude that [`Element::magnitude_bits`] stands for. NaN counts as infinity.
 pub(super) fn magnitude<E: Element>(bits: E::Bits) -> f64 {
     bytemuck::cast::<E::Bits, E>(bits).cast::<f64>().min(f64::INFINITY)

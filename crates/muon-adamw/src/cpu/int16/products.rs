@@ -137,6 +137,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
                                 (left, row),
                                 (right, columns),
                                 block,
+                                row % side == 0,
                                 alpha,
                                 output,
                             )
@@ -239,6 +240,7 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
                                 (left, row),
                                 (right, columns.clone()),
                                 block,
+                                row % side == 0,
                                 1.0,
                                 output,
                             );

@@ -30,6 +30,7 @@ fn gram<V: Vector>(v: V, x: &[f32], depth: usize, stride: usize) -> Vec<f32> {
                     (packed, row),
                     (packed, 0..packed.panels()),
                     block,
+                    row == 0,
                     1.0,
                     (output, PANEL),
                 );

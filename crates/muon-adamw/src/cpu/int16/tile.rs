@@ -15,6 +15,7 @@ use std::ops::Range;
 use super::PANEL;
 use super::arch::{Tile, Vector, load, store};
 use super::pack::{CORRECTION, HEADER, Line, Packed, SCALE, Square};
+use crate::cpu::real::prefetch;
 
 /// One left panel, times some right panels, into a row of squares.
 #[derive(Clone, Copy)]
@@ -27,10 +28,13 @@ struct Operands {
     output: Square,
     quads: usize,
     alpha: f32,
+    /// The panel to prefetch.
+    upcoming: *const Line,
 }
 
 /// Adds α·left·rightᵀ over one depth block, for left panel `row` and right panels `columns`, to
-/// squares that start at `output` and lie `output_step` apart.
+/// squares that start at `output` and lie `output_step` apart. Panels that a task has not used yet
+/// are prefetched, as they may lie in another core's cache: the right ones if `is_first_row`.
 ///
 /// # Safety
 /// The panels must be packed and at rest. The squares must be valid and used by nothing else.
@@ -40,6 +44,7 @@ pub(super) unsafe fn multiply<V: Vector>(
     (left, row): (Packed<'_>, usize),
     (right, columns): (Packed<'_>, Range<usize>),
     block: usize,
+    is_first_row: bool,
     alpha: f32,
     (output, output_step): (Square, usize),
 ) {
@@ -52,20 +57,20 @@ pub(super) unsafe fn multiply<V: Vector>(
         output,
         quads: left.columns(block).len().div_ceil(4),
         alpha,
+        upcoming: std::ptr::null(),
     };
     while remaining > 0 {
         let panels = if V::TILE == Tile::EightBy32 { remaining.min(2) } else { 1 };
-        // SAFETY: each arm stays within the left panel and `panels` right ones.
+        let is_last = remaining == panels;
+        operands.upcoming = match is_last {
+            true => operands.left.wrapping_add(operands.right_step),
+            false => operands.right.wrapping_add(panels * operands.right_step),
+        };
+        // SAFETY: the caller's promise.
         unsafe {
-            match V::TILE {
-                #[cfg(target_arch = "x86_64")]
-                Tile::FourBy16 => tiles::<V, 4, 2>(v, operands, 0..rows),
-                Tile::SixBy16 => {
-                    tiles::<V, 6, 2>(v, operands, 0..rows.min(12));
-                    tiles::<V, 4, 2>(v, operands, 12..rows);
-                }
-                Tile::EightBy32 if panels == 2 => tiles::<V, 8, 2>(v, operands, 0..rows),
-                Tile::EightBy32 => tiles::<V, 16, 1>(v, operands, 0..rows),
+            match is_last || is_first_row {
+                true => squares::<V, true>(v, operands, rows, panels),
+                false => squares::<V, false>(v, operands, rows, panels),
             }
         }
         operands.right = operands.right.wrapping_add(panels * operands.right_step);
@@ -75,13 +80,35 @@ pub(super) unsafe fn multiply<V: Vector>(
 }
 
 #[inline(always)]
+unsafe fn squares<V: Vector, const FETCHES: bool>(
+    v: V,
+    operands: Operands,
+    rows: usize,
+    panels: usize,
+) {
+    // SAFETY: each arm stays within the left panel and `panels` right ones.
+    unsafe {
+        match V::TILE {
+            #[cfg(target_arch = "x86_64")]
+            Tile::FourBy16 => tiles::<V, 4, 2, FETCHES>(v, operands, 0..rows),
+            Tile::SixBy16 => {
+                tiles::<V, 6, 2, FETCHES>(v, operands, 0..rows.min(12));
+                tiles::<V, 4, 2, FETCHES>(v, operands, 12..rows);
+            }
+            Tile::EightBy32 if panels == 2 => tiles::<V, 8, 2, FETCHES>(v, operands, 0..rows),
+            Tile::EightBy32 => tiles::<V, 16, 1, FETCHES>(v, operands, 0..rows),
+        }
+    }
+}
+
+#[inline(always)]
 #[allow(clippy::needless_range_loop)] // The loops are unrolled into registers by index.
-unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const FETCHES: bool>(
     v: V,
     operands: Operands,
     rows: Range<usize>,
 ) {
-    let Operands { right_step, output_step, output, quads, alpha, .. } = operands;
+    let Operands { right_step, output_step, output, quads, alpha, upcoming, .. } = operands;
     // The panel and the lane at which output vector `c` starts.
     let place = |c: usize| (c * V::LANES / PANEL, c * V::LANES % PANEL);
     for first in rows.step_by(ROWS) {
@@ -105,6 +132,10 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
             }
             for quad in 0..quads {
                 let line = HEADER + 2 * quad;
+                if FETCHES {
+                    // Each tile fetches its share of the upcoming panel.
+                    prefetch(upcoming.wrapping_byte_add((first * quads + ROWS * quad) * 8), 1);
+                }
                 if V::WINOGRAD {
                     for r in 0..ROWS {
                         let (a0, a1) =
