@@ -3,21 +3,21 @@
 use candle_core::{DType, Result, Tensor};
 use muon_adamw::Options;
 use muon_adamw::options::Dtype;
-use muon_adamw::recipe::{Arithmetic, Product, Recipe, Slot, least_precision};
+use muon_adamw::recipe::{self, Arithmetic, Product, Recipe, Slot};
 
 use crate::types::widened;
 
 /// The type of the products. It is never a 16-bit one: candle has no product that adds a term, so
 /// each would be rounded several times.
 pub(super) fn working_dtype(options: &Options) -> Dtype {
-    least_precision(options).widened()
+    recipe::working_dtype(options, false)
 }
 
 /// Takes and returns (matrices, rows, columns).
 pub(super) fn orthogonalize(options: &Options, stack: &Tensor) -> Result<Tensor> {
     let (_, rows, columns) = stack.dims3()?;
     let (short, long, working) = (rows.min(columns), rows.max(columns), working_dtype(options));
-    let recipe = Recipe::new(options, Arithmetic::General(working), short, long);
+    let recipe = Recipe::new(options, Arithmetic::General, short, long);
     let turned = |x: Tensor| if rows > columns { x.t() } else { Ok(x) };
 
     let dtype = widened(working);
