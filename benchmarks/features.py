@@ -122,7 +122,7 @@ def host_overhead() -> None:
     }
     print(
         f"microseconds per parameter: Muon's host overhead {each['apart'] - each['together']:.2f}; "
-        f"whole AdamW side {each['AdamW side']:.2f}, PyTorch's fused AdamW {each['fused AdamW']:.2f}"
+        f"whole AdamW side {each['AdamW side']:.2f}, torch.optim.AdamW {each['fused AdamW']:.2f}"
     )
 
 

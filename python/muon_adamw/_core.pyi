@@ -69,6 +69,7 @@ def check_checkpoint(
     saved: list[tuple[dict[str, Any], list[tuple[str | None, dict[str, Sequence[int] | None]]]]],
     keep_execution_options: bool,
 ) -> list[list[str]]: ...
+def sort_active(params: list[Tensor]) -> list[tuple[list[Tensor], list[Tensor]]]: ...
 def find_irregular(
     params: list[Tensor],
     grads: list[Tensor],

@@ -1,9 +1,10 @@
 """Gathers what a step will work on, and checks it. Nothing here changes the optimizer."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
+from operator import contains
 from typing import Any, NamedTuple
 
 import torch
@@ -100,13 +101,10 @@ class Work:
 def gather(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Work]:
     for index, group in enumerate(groups):
         options = read_options(index, group)
-        kinds: dict[object, list[Tensor]] = defaultdict(list)
-        for p in group["params"]:
-            if p.grad is not None:
-                kinds[type(p), p.device, p.dtype].append(p)
-        for params in kinds.values():
-            grads: list[Any] = [p.grad for p in params]
-            work = Work(index, group, options, params, grads, [state.get(p, {}) for p in params])
+        for params, grads in _core.sort_active(group["params"]):
+            work = Work(
+                index, group, options, params, grads, list(map(state.get, params, repeat({})))
+            )
             if work.on_host and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
                 work.options = read_options(index, group | {"lr": lr.item()})
             _refuse_sparse_gradients(work)
@@ -136,6 +134,8 @@ def _entries(work: Work, at: int) -> dict[str, list[int]]:
 
 def _complete_states(work: Work) -> None:
     names = _entries(work, 0).keys()
+    if all(all(map(contains, work.states, repeat(name))) for name in names):
+        return
     for at, state in enumerate(work.states):
         if not names <= state.keys():
             parameter, entries = work.params[at], _entries(work, at)

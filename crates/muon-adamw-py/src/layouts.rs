@@ -1,26 +1,61 @@
-//! Questions about strides, for tensors on any device.
+//! Questions about the kinds and strides of tensors on any device.
 
 use muon_adamw::layout::Layout;
 use muon_adamw::options::Dtype;
 use muon_adamw::overlap::{self, Region};
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::tensors::Torch;
+
+type Objects<'py> = Vec<Bound<'py, PyAny>>;
+
+/// The parameters that have a gradient, and those gradients, by class, device and type.
+#[pyfunction]
+pub fn sort_active<'py>(
+    py: Python<'py>,
+    params: Objects<'py>,
+) -> PyResult<Vec<(Objects<'py>, Objects<'py>)>> {
+    let mut kinds: Vec<(_, (Objects<'py>, Objects<'py>))> = Vec::new();
+    for parameter in params {
+        let grad = parameter.getattr(intern!(py, "grad"))?;
+        if grad.is_none() {
+            continue;
+        }
+        // A flag is much cheaper to make and compare than a device object.
+        let is_cpu = parameter.getattr(intern!(py, "is_cpu"))?;
+        let place =
+            if is_cpu.is_truthy()? { is_cpu } else { parameter.getattr(intern!(py, "device"))? };
+        let kind =
+            [parameter.get_type().into_any(), parameter.getattr(intern!(py, "dtype"))?, place];
+        let is_same = |known: &[Bound<'py, PyAny>; 3]| {
+            known.iter().zip(&kind).all(|(a, b)| a.is(b) || a.eq(b).unwrap_or(false))
+        };
+        let at = kinds.iter().position(|(known, _)| is_same(known)).unwrap_or(kinds.len());
+        if at == kinds.len() {
+            kinds.push((kind, Default::default()));
+        }
+        let (params, grads) = &mut kinds[at].1;
+        params.push(parameter);
+        grads.push(grad);
+    }
+    Ok(kinds.into_iter().map(|(_, lists)| lists).collect())
+}
 
 /// The indices of the parameters that need a closer look. The others are dense, their gradient
 /// and `states` have their device, shape and strides, and their state has the right type.
 #[pyfunction]
 pub fn find_irregular<'py>(
     py: Python<'py>,
-    params: Vec<Bound<'py, PyAny>>,
-    grads: Vec<Bound<'py, PyAny>>,
-    states: Vec<Vec<Bound<'py, PyAny>>>,
-    step_counts: Option<Vec<Bound<'py, PyAny>>>,
+    params: Objects<'py>,
+    grads: Objects<'py>,
+    states: Vec<Objects<'py>>,
+    step_counts: Option<Objects<'py>>,
 ) -> PyResult<Vec<usize>> {
     let torch = Torch::get(py)?;
     let is_regular = |index: usize| {
         let parameter = torch.describe(&params[index])?;
-        let fits = |list: &Vec<Bound<'py, PyAny>>, dtype, layout: &Layout| {
+        let fits = |list: &Objects<'py>, dtype, layout: &Layout| {
             let found = list.get(index).and_then(|tensor| torch.describe(tensor));
             found.is_some_and(|t| {
                 (t.device, t.dtype, &t.layout) == (parameter.device, dtype, layout)

@@ -27,6 +27,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cpu::peaks, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::check_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::find_irregular, module)?)?;
+    module.add_function(wrap_pyfunction!(layouts::sort_active, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::is_dense, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::may_overlap_itself, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::find_overlap, module)?)?;

@@ -2,10 +2,9 @@
 
 use muon_adamw::view::{View, ViewMut};
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyType;
+use pyo3::types::{PyTuple, PyType};
 
 use crate::dlpack::{Description, Exchange};
 
@@ -52,12 +51,13 @@ impl Torch {
         let Some(Description { first, dtype, layout, .. }) = described else {
             return Ok(Err("is not a dense floating-point tensor on the CPU; make it one".into()));
         };
-        if self.is_neg.bind(py).call1((tensor,))?.is_truthy()? {
+        let arguments = PyTuple::new(py, [tensor])?;
+        if self.is_neg.bind(py).call1(&arguments)?.is_truthy()? {
             return Ok(Err("is a lazily negated view; use its resolve_neg()".into()));
         }
-        let storage = self.storage.bind(py).call1((tensor,))?;
-        let bytes: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
-        let offset: usize = self.storage_offset.bind(py).call1((tensor,))?.extract()?;
+        let storage = self.storage.bind(py).call1(&arguments)?;
+        let bytes = storage.len()?;
+        let offset: usize = self.storage_offset.bind(py).call1(&arguments)?.extract()?;
         // A wrapper subclass reports a size, but its storage is a null pointer.
         let has_memory = first.addr() > offset.saturating_mul(dtype.size());
         let room = if has_memory { (bytes / dtype.size()).saturating_sub(offset) } else { 0 };

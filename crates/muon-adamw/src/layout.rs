@@ -11,6 +11,13 @@ pub struct Axis {
     pub stride: usize,
 }
 
+impl Axis {
+    /// The offset of the last position.
+    fn reach(&self) -> usize {
+        self.size.saturating_sub(1).saturating_mul(self.stride)
+    }
+}
+
 /// The axes of a tensor, outermost first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout(pub SmallVec<[Axis; 4]>);
@@ -47,8 +54,7 @@ impl Layout {
         if self.elements() == 0 {
             return 0;
         }
-        let reach = |axis: &Axis| (axis.size - 1).saturating_mul(axis.stride);
-        self.0.iter().map(reach).fold(1, usize::saturating_add)
+        self.0.iter().map(Axis::reach).fold(1, usize::saturating_add)
     }
 
     /// The same elements in the same order, on the fewest axes.
@@ -68,6 +74,9 @@ impl Layout {
 
     /// The same elements in the order of memory, on the fewest axes.
     pub fn in_memory_order(&self) -> Self {
+        if self.0.is_sorted_by_key(|axis| std::cmp::Reverse(axis.stride)) {
+            return self.merged();
+        }
         let mut sorted = self.clone();
         sorted.0.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.stride));
         sorted.merged()
@@ -80,13 +89,12 @@ impl Layout {
 
     /// Whether two elements may lie at one offset, as in an expanded tensor.
     pub fn may_overlap_itself(&self) -> bool {
-        let mut inner_extent = 1_usize;
+        // An axis is safe if its stride clears everything that the smaller strides reach.
+        let long = || self.0.iter().enumerate().filter(|(_, axis)| axis.size > 1);
         self.elements() > 0
-            && self.in_memory_order().0.iter().rev().any(|axis| {
-                let overlaps = axis.stride < inner_extent;
-                inner_extent =
-                    inner_extent.saturating_add((axis.size - 1).saturating_mul(axis.stride));
-                overlaps
+            && long().any(|(place, axis)| {
+                let inner = long().filter(|(at, other)| (other.stride, *at) < (axis.stride, place));
+                axis.stride <= inner.map(|(_, other)| other.reach()).fold(0, usize::saturating_add)
             })
     }
 

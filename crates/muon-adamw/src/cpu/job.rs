@@ -22,9 +22,8 @@ pub struct MuonJob<'a> {
 }
 
 fn expect(role: &str, view: &View<'_>, shape: &[usize], dtypes: &[Dtype]) -> Result<()> {
-    let found = view.layout().shape();
-    let problem = if *found != *shape {
-        format!("has shape {}, not {}", tuple(&found), tuple(shape))
+    let problem = if !view.layout().0.iter().map(|axis| &axis.size).eq(shape) {
+        format!("has shape {}, not {}", tuple(&view.layout().shape()), tuple(shape))
     } else if !dtypes.contains(&view.dtype()) {
         format!("is {}, not {}", view.dtype().name(), dtypes[0].name())
     } else {

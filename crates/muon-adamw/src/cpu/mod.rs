@@ -124,10 +124,15 @@ impl Cpu {
         movements: &'a [Mutex<Movement>],
     ) -> Result<Option<Schedule<'a>>> {
         let (mut routes, mut items, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut previous = None;
         for (index, job) in jobs.iter().enumerate() {
             for matrix in job.geometry.matrices() {
                 let key = (std::ptr::from_ref(job.options), matrix.rows, matrix.columns);
-                let route = *known.entry(key).or_insert(routes.len());
+                let route = match previous {
+                    Some((same, route)) if same == key => route,
+                    _ => *known.entry(key).or_insert(routes.len()),
+                };
+                previous = Some((key, route));
                 if route == routes.len() {
                     job.options.check()?;
                     routes.push(Route::new(job.options, matrix, self.kernel));
