@@ -63,7 +63,7 @@ def build_group(index: int, given: Group, defaults: Group) -> Group:
     if mistakes := [text for key in given if (text := _core.Options.mistaken_name(str(key)))]:
         raise ValueError(f"{label}: {'; '.join(mistakes)}")
 
-    group = (
+    group: Group = (
         dict.fromkeys(_core.COUNTERS, 0) | defaults | given | _read_params(label, given["params"])
     )
     group[_core.FORMAT_KEY] = _core.FORMAT_VERSION

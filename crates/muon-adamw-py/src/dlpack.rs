@@ -61,10 +61,15 @@ impl Exchange {
         let capsule = class.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
         let api = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<ExchangeApi>();
         // SAFETY: a capsule of this name starts with the version, which fixes the rest.
-        let describe =
-            unsafe { ((*api.as_ptr()).version[0] == MAJOR_VERSION).then(|| api.as_ref().describe) };
+        let describe = unsafe {
+            if (*api.as_ptr()).version[0] == MAJOR_VERSION {
+                (*api.as_ptr()).describe
+            } else {
+                None
+            }
+        };
         let unknown = "this PyTorch has a DLPack version that muon-adamw lacks; upgrade muon-adamw";
-        describe.flatten().map(Self).ok_or_else(|| PyRuntimeError::new_err(unknown))
+        describe.map(Self).ok_or_else(|| PyRuntimeError::new_err(unknown))
     }
 
     /// `None` unless it is a dense floating-point tensor on a device that DLPack knows.

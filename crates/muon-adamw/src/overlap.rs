@@ -24,8 +24,9 @@ pub fn find(regions: &[Region<'_>]) -> Option<(usize, usize)> {
         let bytes = region.layout.extent().saturating_mul(region.element_size);
         (bytes > 0).then_some((region.address, region.address.saturating_add(bytes), index))
     };
-    let mut spans: Vec<_> = regions.iter().enumerate().filter_map(span).collect();
-    spans.sort_unstable();
+    let mut spans = Vec::with_capacity(regions.len());
+    spans.extend(regions.iter().enumerate().filter_map(span));
+    spans.sort_unstable_by_key(|&(start, ..)| start);
     spans.iter().enumerate().find_map(|(place, &(_, end, first))| {
         let reached = spans[place + 1..].iter().take_while(|(start, ..)| *start < end);
         reached.map(|&(.., second)| (first.min(second), first.max(second))).find(|&(a, b)| {

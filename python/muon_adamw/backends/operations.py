@@ -30,14 +30,15 @@ def orthogonalize(matrix: Tensor, options: _core.Options, compiled: bool) -> Ten
     """Iterates on the last two axes. The result is a new tensor, at least as precise as asked."""
     name = working_dtype(options, matrix.device)
     margin, table = options.coefficient_table()
-    function: Callable[[Tensor, Any], Tensor]
-    program: PlainLoop | Recipe
-    if plain := options.ns_backend == "plain":
-        function, program = run_plain, PlainLoop(FLOATS[name], margin, options.ns_eps, tuple(table))
+    plain = options.ns_backend == "plain"
+    function: Callable[[Tensor, Any], Tensor] = run_plain if plain else run_recipe
+    program: Any
+    if plain:
+        program = PlainLoop(FLOATS[name], margin, options.ns_eps, tuple(table))
     else:
         runs = options.runs(*sorted(matrix.shape[-2:]))
         frozen = tuple((growth, tuple(products)) for growth, products in runs)
-        function, program = run_recipe, Recipe(FLOATS[name], margin, options.ns_eps, frozen)
+        program = Recipe(FLOATS[name], margin, options.ns_eps, frozen)
     if compiled:
         key = (function, program, matrix.shape, matrix.stride(), matrix.device, matrix.dtype)
         function = _compiled.get(key) or _compiled.setdefault(key, _compile(function))

@@ -189,7 +189,7 @@ impl<T: Real> Float<'_, '_, T> {
                     Par::Seq,
                 );
                 for j in 0..rows.len() {
-                    tile[(j, j)] = tile[(j, j)] + gamma;
+                    tile[(j, j)] += gamma;
                     (0..j).for_each(|i| tile[(i, j)] = tile[(j, i)]);
                 }
             } else {
@@ -212,7 +212,7 @@ impl<T: Real> Engine for Float<'_, '_, T> {
         let values = unsafe { r.data.get_mut(0..r.shape[1] * r.strides[1]) };
         vectorized(
             #[inline(always)]
-            || values.iter_mut().for_each(|value| *value = *value * scale),
+            || values.iter_mut().for_each(|value| *value *= scale),
         );
     }
 

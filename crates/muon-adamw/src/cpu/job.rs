@@ -104,11 +104,12 @@ impl<'a> MuonJob<'a> {
     /// Two jobs, perhaps one and the same, of which one writes memory that the other uses. Only
     /// views of foreign memory can, and they must not be run.
     pub fn find_conflict(jobs: &[Self]) -> Option<(usize, usize)> {
-        let (owners, regions): (Vec<usize>, Vec<Region<'_>>) = jobs
-            .iter()
-            .enumerate()
-            .flat_map(|(index, job)| job.regions().map(move |region| (index, region)))
-            .unzip();
-        overlap::find(&regions).map(|(first, second)| (owners[first], owners[second]))
+        let mut regions = Vec::with_capacity(4 * jobs.len());
+        jobs.iter().flat_map(Self::regions).for_each(|region| regions.push(region));
+        let (first, second) = overlap::find(&regions)?;
+        let owners =
+            jobs.iter().enumerate().flat_map(|(index, job)| job.regions().map(move |_| index));
+        let owners: Vec<usize> = owners.collect();
+        Some((owners[first], owners[second]))
     }
 }

@@ -59,8 +59,8 @@ pub(super) fn normalize_rows<T: Real>(
         team,
         #[inline(always)]
         |rows, values| match &factors[rows] {
-            &[factor] => values.iter_mut().for_each(|x| *x = *x * factor),
-            factors => values.iter_mut().zip(factors).for_each(|(x, &factor)| *x = *x * factor),
+            &[factor] => values.iter_mut().for_each(|x| *x *= factor),
+            factors => values.iter_mut().zip(factors).for_each(|(x, &factor)| *x *= factor),
         },
     );
 }
