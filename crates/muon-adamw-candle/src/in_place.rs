@@ -47,7 +47,7 @@ fn step_here(host: &mut Host, ledger: &mut Ledger, mut active: Vec<Active<'_>>) 
     with_weights(&active, Vec::new(), &mut |weights| {
         let lent = names.iter().zip(weights).zip(&gradients);
         let updates =
-            lent.map(|((name, weight), view)| Update::strided(name, weight, view.clone()));
+            lent.map(|((name, weight), view)| Update::strided(name, weight, view.reborrow()));
         host.step(ledger, updates.collect()).or_candle()
     })
 }

@@ -60,7 +60,7 @@ impl Jobs {
     fn job(&self, py: Python<'_>, index: usize) -> PyResult<MuonJob<'_>> {
         let [momentum, row_moment] = [&self.momenta, &self.row_moments]
             .map(|list| list.as_ref().map(|list| list.get().writable(py, index)).transpose());
-        let input = self.inputs.get().views()[index].clone();
+        let input = self.inputs.get().views()[index].reborrow();
         let output = self.outputs.get().writable(py, index)?;
         match momentum? {
             Some(momentum) => MuonJob::step(&self.options, output, input, momentum, row_moment?),

@@ -106,7 +106,7 @@ impl Tensors {
 
     pub fn writable(&self, py: Python<'_>, index: usize) -> PyResult<ViewMut<'_>> {
         // SAFETY: PyTorch's memory is writable, and `Cpu.run` refuses views that conflict.
-        unsafe { ViewMut::from_view(self.views[index].clone()) }
+        unsafe { ViewMut::from_view(self.views[index].reborrow()) }
             .map_err(|error| self.own_fault(py, index, error))
     }
 

@@ -81,7 +81,7 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 /// A tensor that may be read.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct View<'a> {
     pointer: *mut u8,
     dtype: Dtype,
@@ -122,6 +122,12 @@ impl<'a> View<'a> {
             return Err(Error::Tensor("is not aligned in memory; use a copy of it".into()));
         }
         Ok(Self { pointer, dtype, layout, buffer: PhantomData })
+    }
+
+    /// Another view for as long as this one is borrowed. A `clone` could outlive the loan that a
+    /// [`ViewMut`] makes of itself.
+    pub fn reborrow(&self) -> View<'_> {
+        View { layout: self.layout.clone(), ..*self }
     }
 
     /// The element type.
@@ -179,7 +185,7 @@ impl<'a> ViewMut<'a> {
 
     /// The same tensor, for a shorter time.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
-        ViewMut(self.0.clone())
+        ViewMut(self.0.reborrow())
     }
 
     pub(crate) fn unflatten(self, shape: &[usize]) -> Self {

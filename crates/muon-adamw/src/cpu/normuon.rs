@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::lines::Orientation;
 use super::plane::{Plane, span};
-use super::real::{Real, sum_of_squares, vectorized};
+use super::real::{Real, chained_squares, vectorized};
 use super::scratch::Buffer;
 use super::team::Team;
 use crate::geometry::Matrix;
@@ -12,6 +12,9 @@ use crate::view::{Element, ViewMut, with_element};
 
 /// Added to the root of a row's second moment.
 pub const NORMUON_EPS: f64 = 1e-10;
+
+/// A row is summed in this many interleaved chains in both orientations, so they round alike.
+const CHAINS: usize = 8;
 
 /// Updates `moment` and scales the rows of the plane, which times `gain` is the matrix.
 pub(super) fn normalize_rows<T: Real>(
@@ -22,22 +25,30 @@ pub(super) fn normalize_rows<T: Real>(
     beta: f64,
     team: Team<'_>,
 ) {
-    let mut squares = vec![0.0; matrix.rows];
-    let shared = Buffer::new(&mut squares);
+    let mut partial_sums = vec![0.0; CHAINS * matrix.rows];
+    let shared = Buffer::new(&mut partial_sums);
     for_each_piece(
         plane,
         team,
         #[inline(always)]
-        |rows, values| {
-            // SAFETY: only this task has these rows.
-            match unsafe { shared.get_mut(rows) } {
-                [sum] => *sum += sum_of_squares(values),
-                sums => {
-                    sums.iter_mut().zip(values).for_each(|(sum, x)| *sum += x.cast::<f64>().powi(2))
+        |piece, values| match piece {
+            Piece::Row(row) => {
+                for (chain, sum) in chained_squares::<T, CHAINS>(values).into_iter().enumerate() {
+                    let place = chain * matrix.rows + row;
+                    // SAFETY: only this task has this row.
+                    unsafe { shared.at(place..place + 1).write(sum) };
                 }
+            }
+            Piece::Column(column, rows) => {
+                let chain = column % CHAINS * matrix.rows;
+                // SAFETY: only this task has these rows.
+                let sums = unsafe { shared.get_mut(chain + rows.start..chain + rows.end) };
+                sums.iter_mut().zip(values).for_each(|(sum, x)| *sum += x.cast::<f64>().powi(2));
             }
         },
     );
+    let row_sum = |row: usize| partial_sums[row..].iter().step_by(matrix.rows).sum();
+    let squares: Vec<f64> = (0..matrix.rows).map(row_sum).collect();
 
     let factor = |(row, square): (usize, &f64)| {
         let mean_square = square * gain * gain / matrix.columns as f64;
@@ -58,19 +69,30 @@ pub(super) fn normalize_rows<T: Real>(
         plane,
         team,
         #[inline(always)]
-        |rows, values| match &factors[rows] {
-            &[factor] => values.iter_mut().for_each(|x| *x *= factor),
-            factors => values.iter_mut().zip(factors).for_each(|(x, &factor)| *x *= factor),
+        |piece, values| match piece {
+            Piece::Row(row) => {
+                let factor = factors[row];
+                values.iter_mut().for_each(|x| *x *= factor);
+            }
+            Piece::Column(_, rows) => {
+                values.iter_mut().zip(&factors[rows]).for_each(|(x, &factor)| *x *= factor);
+            }
         },
     );
 }
 
-/// Calls `visit(rows, values)` with either one whole row, or one value from each of several.
-/// All calls for a row come from one task.
+/// A contiguous stretch of the plane.
+enum Piece {
+    Row(usize),
+    /// Some rows of one column.
+    Column(usize, Range<usize>),
+}
+
+/// Covers the plane with pieces. All pieces of a row go to one task, in order.
 fn for_each_piece<T: Real>(
     plane: Plane<'_, T>,
     team: Team<'_>,
-    visit: impl Fn(Range<usize>, &mut [T]) + Sync,
+    visit: impl Fn(Piece, &mut [T]) + Sync,
 ) {
     let extent = plane.extent;
     let by_rows = extent.orientation == Orientation::Rows;
@@ -81,12 +103,12 @@ fn for_each_piece<T: Real>(
             #[inline(always)]
             || {
                 for line in if by_rows { rows.clone() } else { 0..extent.lines } {
-                    let (rows, places) = match by_rows {
-                        true => (line..line + 1, 0..extent.length),
-                        false => (rows.clone(), rows.clone()),
+                    let (piece, places) = match by_rows {
+                        true => (Piece::Row(line), 0..extent.length),
+                        false => (Piece::Column(line, rows.clone()), rows.clone()),
                     };
                     // SAFETY: tasks have disjoint rows.
-                    visit(rows, unsafe { plane.line(line, places) });
+                    visit(piece, unsafe { plane.line(line, places) });
                 }
             },
         );

@@ -49,16 +49,22 @@ pub(super) fn magnitude<E: Element>(bits: E::Bits) -> f64 {
     bytemuck::cast::<E::Bits, E>(bits).cast::<f64>().min(f64::INFINITY)
 }
 
-/// Σx² in float64, in an order that does not depend on the vector width.
+/// Σx² in float64 over every `N`-th value, from each of the first `N`. The order of the additions
+/// does not depend on the vector width.
+#[inline(always)]
+pub(super) fn chained_squares<E: Element, const N: usize>(values: &[E]) -> [f64; N] {
+    let (chunks, rest) = values.as_chunks::<N>();
+    let mut sums = [0.0; N];
+    let mut add = |chunk: &[E]| {
+        sums.iter_mut().zip(chunk).for_each(|(sum, value)| *sum += value.cast::<f64>().powi(2));
+    };
+    chunks.iter().for_each(|chunk| add(chunk));
+    add(rest);
+    sums
+}
+
+/// Σx² in float64.
 #[inline(always)]
 pub(crate) fn sum_of_squares<E: Element>(values: &[E]) -> f64 {
-    let square = |value: &E| value.cast::<f64>().powi(2);
-    let (chunks, rest) = values.as_chunks::<16>();
-    let mut sums = [0.0; 16];
-    for chunk in chunks {
-        for (sum, value) in sums.iter_mut().zip(chunk) {
-            *sum += square(value);
-        }
-    }
-    sums.iter().sum::<f64>() + rest.iter().map(square).sum::<f64>()
+    chained_squares::<E, 16>(values).iter().sum()
 }

@@ -88,7 +88,7 @@ impl Host {
             let views = tensors.iter_mut().map(|(&name, buffer)| Ok((name, buffer.view()?)));
             let mut views: std::collections::BTreeMap<_, _> = views.collect::<Result<_>>()?;
             let weight = views.remove(MASTER).unwrap_or_else(|| each.weight.reborrow());
-            let (options, gradient) = (ledger.parameter(each.number).1, each.gradient.clone());
+            let (options, gradient) = (ledger.parameter(each.number).1, each.gradient.reborrow());
             if let Some(momentum) = views.remove(MOMENTUM) {
                 let rows = views.remove(ROW_MOMENT);
                 muon.push(MuonJob::step(options, weight, gradient, momentum, rows)?);

@@ -36,7 +36,7 @@ pub fn build(groups: &[Group]) -> MuonAdamW {
 
 /// A stored shape, and the geometry options that cut it up.
 fn views() -> impl Strategy<Value = (Vec<usize>, Options)> {
-    let sizes = (1_usize..4, 1_usize..3, vec(1_usize..11, 1..4), 1_usize..24);
+    let sizes = (1_usize..4, 1_usize..3, vec(1_usize..11, 1..4), 1_usize..48);
     (sizes, any::<bool>(), 0..4).prop_map(
         |((count, repeats, splits, columns), transposed, form)| {
             let rows = repeats * splits.iter().sum::<usize>();

@@ -57,7 +57,10 @@ fn updates_that_do_not_fit() {
     let turned = View::new(&gradient, Layout::contiguous(&[8, 4])).unwrap();
     let mut view = ViewMut::new(&mut weight, Layout::contiguous(&[4, 8])).unwrap();
     refuse(Update::strided("up", view.reborrow(), turned), "has shape (8, 4), not (4, 8)");
-    let itself = View::clone(&view);
+    let address = std::ptr::with_exposed_provenance_mut(view.region(true).address);
+    // SAFETY: the step refuses this alias before it reads anything.
+    let itself =
+        unsafe { View::from_raw(address, 32, view.dtype(), view.layout().clone()) }.unwrap();
     refuse(Update::strided("up", view, itself), "shares memory");
 }
 
