@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-
 from muon_adamw import MuonAdamW
+from torch import Tensor
 
 from .workloads import Workload
 

@@ -3,6 +3,7 @@
 from ._core import __version__
 from ._nonfinite import NonFiniteGradientError
 from .comparison import Comparison, Grid, compare
+from .distributed.agreement import RankMismatchError
 from .newton_schulz import zeropower_via_newton_schulz
 from .optimizer import MuonAdamW
 from .qk_clip import QKClip, QKLayout, record_logits
@@ -18,6 +19,7 @@ __all__ = [
     "NonFiniteGradientError",
     "QKClip",
     "QKLayout",
+    "RankMismatchError",
     "Report",
     "Route",
     "Routing",

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from . import _core
 from ._groups import Group, ScaleName, read_options, suit_schedulers
-from ._tensors import storage_fault, widened
-from ._work import State, new_state
+from ._tensors import FLOATS, storage_fault, widened
+from ._work import State, completed, new_state, state_shapes
+from .distributed.checkpoints import copy_state
 
 
 def without_numpy(value: Any) -> Any:
@@ -22,6 +23,17 @@ def without_numpy(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(without_numpy, value))
     return value
+
+
+def adapt_to_distributed_checkpoint(groups: list[Group], checkpoint: dict[str, Any]) -> None:
+    """That library needs state for every trainable parameter, and cannot gather a dtype."""
+    state = checkpoint["state"]
+    for index, (group, saved) in enumerate(zip(groups, checkpoint["param_groups"], strict=True)):
+        options = read_options(index, group)
+        saved["ns_dtype"] = options.ns_dtype
+        for p, key in zip(group["params"], saved["params"], strict=True):
+            if p.requires_grad:
+                state[key] = completed(state.get(key, {}), p, state_shapes(p, options))
 
 
 def prepare_load(
@@ -45,6 +57,7 @@ def prepare_load(
         label = {"name": ours["name"]} if "name" in ours else {}
         merged.append(label | dict(theirs) | {name: ours[name] for name in kept[index]})
         loaded_options = read_options(index, suit_schedulers(merged[-1]))
+        merged[-1]["ns_dtype"] = FLOATS[loaded_options.ns_dtype]
         for parameter, key in zip(ours["params"], theirs["params"], strict=True):
             if entries := saved_state.get(key):
                 state[parameter] = _conform(parameter, entries, loaded_options)
@@ -77,7 +90,7 @@ def _conform(parameter: Tensor, saved: State, options: _core.Options) -> State:
     """Copies state to the parameter's device and layout. It never passes through half precision."""
     shapes = dict(options.state_entries(parameter.shape)) | {_core.MASTER: list(parameter.shape)}
     return {
-        name: new_state(parameter, name, shapes[name]).copy_(value.detach())
+        name: copy_state(new_state(parameter, name, shapes[name]), value.detach())
         if name in shapes
         else deepcopy(value)
         for name, value in saved.items()

@@ -63,6 +63,47 @@ class Cpu:
     def instruction_sets() -> list[str]: ...
     def run(self, lists: list[Jobs], measure: bool, threads: int) -> list[tuple[float, float]]: ...
 
+@final
+class Sharding:
+    def __init__(
+        self, shape: Sequence[int], cuts: Sequence[tuple[int, int, int]], seats: Sequence[int]
+    ) -> None: ...
+    def local_shape(self, rank: int) -> list[int]: ...
+
+@final
+class Block:
+    holder: int
+    shape: tuple[int, ...]
+    local: tuple[slice, ...]  # in the holder's shard
+    within: tuple[slice, ...]  # in the task
+
+@final
+class Task:
+    parameter: int
+    owner: int
+    shape: tuple[int, ...]
+    count: int
+    rows: slice
+    blocks: tuple[Block, ...]  # all of them on the owner, and elsewhere the rank's own
+
+@final
+class Plan:
+    loads: list[float]
+    lockstep_load: float
+    bucket_count: int
+    traffic: list[tuple[int, int]]
+    def __init__(self, given: list[tuple[Options, Sharding]], state: str) -> None: ...
+    def local_tasks(self, rank: int) -> list[Task]: ...
+    def buckets(self, rank: int) -> list[list[Task]]: ...
+
+def task_options(options: Options, count: int) -> Options: ...
+def update_dtype(options: Options, state: str) -> str: ...
+def accumulate(
+    options: Options, gradients: Tensors, momenta: Tensors, directions: Tensors | None, threads: int
+) -> None: ...
+def apply(
+    options: Options, updates: Tensors, weights: Tensors, measure: bool, threads: int
+) -> tuple[float, float]: ...
 def peaks(lists: list[Tensors], threads: int) -> list[list[float]]: ...
 def check_checkpoint(
     live: list[tuple[Options, list[tuple[str | None, Sequence[int]]]]],

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _core
 from ._tensors import FLOATS, on_host, owns_memory, storage_fault, widened
+from .distributed.dtensors import layout_fault
 
 Group = dict[str, Any]
 
@@ -108,7 +109,7 @@ def check_parameter(parameter: object, options: _core.Options) -> None:
         raise TypeError(f"it is a {type(parameter).__name__}; pass tensors")
     if torch.nn.parameter.is_lazy(parameter):
         raise ValueError("it is lazy and has no shape yet; run one forward pass first")
-    if fault := storage_fault(parameter):
+    if fault := storage_fault(parameter) or layout_fault(parameter):
         raise ValueError(f"it {fault}")
     if not (parameter.is_leaf or parameter.retains_grad):
         raise ValueError("it is not a leaf, so it gets no gradient; pass the tensor it came from")

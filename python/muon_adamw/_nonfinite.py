@@ -19,16 +19,28 @@ class NonFiniteGradientError(FloatingPointError, RuntimeError):
     """A gradient is not finite, and the step was not taken."""
 
 
-def find_spoiled(works: list[Work]) -> list[tuple[Work, int]]:
-    """Each gradient with an entry that is NaN, infinite, or large enough to overflow the state."""
+Peaks = list[tuple[Work, list[float]]]
+
+
+def find_peaks(works: list[Work], policy: str) -> Peaks:
+    """The largest magnitude in each gradient of each work, unless the policy is not to look."""
+    if policy == "ignore":
+        return []
     host = [work for work in works if work.on_host]
     others = [work for work in works if not work.on_host]
     peaks = _core.peaks([work.host_grads for work in host], torch.get_num_threads())
-    spoiled: list[tuple[Work, int]] = []
-    for work, values in zip(host + others, peaks + _device_peaks(others), strict=True):
+    return list(zip(host + others, peaks + _device_peaks(others), strict=True))
+
+
+def find_culprits(peaks: Peaks) -> list[tuple[int, str]]:
+    """Each gradient with an entry that is NaN, infinite, or large enough to overflow the state."""
+    culprits: list[tuple[int, str]] = []
+    for work, values in peaks:
         limit = work.options.gradient_limit(NAMES[work.state_dtype])
-        spoiled += [(work, at) for at, peak in enumerate(values) if not peak <= limit]
-    return spoiled
+        culprits += [
+            (work.index, work.label(at)) for at, peak in enumerate(values) if not peak <= limit
+        ]
+    return culprits
 
 
 def _device_peaks(works: list[Work]) -> list[list[float]]:

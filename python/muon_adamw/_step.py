@@ -1,12 +1,13 @@
 """One step on both sides: everything that can be refused, and then everything that writes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
+from torch import Tensor
 
 from . import _adamw, _core, _masters, backends
-from ._tensors import squared_norm
+from ._tensors import squared_norm, widened
 from ._work import Movement, Work, check_tensors
 from .backends import native, stacked
 
@@ -46,8 +47,7 @@ class Step:
         if not measure:
             return {}
         for index, group in {work.index: work.group for work in self.works}.items():
-            resting = [p for p in group["params"] if p.grad is None and p.numel()]
-            movements[index] += [Movement(0.0, squared_norm([p.float()])) for p in resting]
+            movements[index] += resting_movements(p for p in group["params"] if p.grad is None)
         return dict(movements)
 
     def _update(self, cpu: _core.Cpu, measure: bool) -> Iterator[tuple[Work, list[Movement]]]:
@@ -59,6 +59,11 @@ class Step:
             yield work, stacked.step(work, batches, measure)
         for work in self._adamw:
             yield work, _adamw.step(work, measure)
+
+
+def resting_movements(params: Iterable[Tensor]) -> list[Movement]:
+    """Inactive parameters count towards the norm of their group."""
+    return [Movement(0.0, squared_norm([p.to(widened(p.dtype))])) for p in params if p.numel()]
 
 
 def _backend(work: Work) -> str:

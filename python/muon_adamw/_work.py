@@ -1,7 +1,7 @@
 """Gathers what a step will work on, and checks it. Nothing here changes the optimizer."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
 from operator import contains
@@ -36,8 +36,12 @@ class Work:
     states: list[State]
     """New and completed states are copies, which `commit_state` hands to the optimizer."""
     has_new_state: bool = False
+    positions: list[int] = field(default_factory=list)
+    """If `params` are parts of the group's parameters, where those are in the group."""
 
     def label(self, at: int) -> str:
+        if self.positions:
+            return parameter_label(self.index, self.group, self.positions[at])
         position = [id(p) for p in self.group["params"]].index(id(self.params[at]))
         return parameter_label(self.index, self.group, position)
 
@@ -89,7 +93,9 @@ class Work:
     def views(self, tensors: list[Tensor], role: str) -> _core.Tensors:
         """Checks host tensors against their storage."""
         # A bound method would tie this object into a cycle, and keep the gradients alive.
-        twin = Work(self.index, self.group, self.options, self.params, [], [])
+        twin = Work(
+            self.index, self.group, self.options, self.params, [], [], False, self.positions
+        )
         return _core.Tensors(tensors, role, twin.label)
 
     def commit_state(self, state: dict[Tensor, State]) -> None:
@@ -105,7 +111,7 @@ def gather(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Work]
             work = Work(
                 index, group, options, params, grads, list(map(state.get, params, repeat({})))
             )
-            if work.on_host and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
+            if params[0].is_cpu and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
                 work.options = read_options(index, group | {"lr": lr.item()})
             _refuse_sparse_gradients(work)
             _complete_states(work)
@@ -128,8 +134,13 @@ def _entries(work: Work, at: int) -> dict[str, list[int]]:
         check_parameter(parameter, work.options)
     except ValueError as error:
         raise ValueError(f"{work.label(at)}: {error}") from None
-    entries = dict(work.options.state_entries(parameter.shape))
-    return entries | {_core.MASTER: list(parameter.shape)} if work.has_masters else entries
+    return state_shapes(parameter, work.options)
+
+
+def state_shapes(parameter: Tensor, options: _core.Options) -> dict[str, list[int]]:
+    shapes = dict(options.state_entries(parameter.shape))
+    has_master = parameter.dtype != widened(parameter.dtype)
+    return shapes | {_core.MASTER: list(parameter.shape)} if has_master else shapes
 
 
 def _complete_states(work: Work) -> None:
@@ -138,14 +149,16 @@ def _complete_states(work: Work) -> None:
         return
     for at, state in enumerate(work.states):
         if not names <= state.keys():
-            parameter, entries = work.params[at], _entries(work, at)
-            added = {
-                n: new_state(parameter, n, entries[n]).zero_() for n in entries if n not in state
-            }
-            if _core.MASTER in added:
-                added[_core.MASTER].copy_(parameter)
-            work.states[at] = state | added
+            work.states[at] = completed(state, work.params[at], _entries(work, at))
             work.has_new_state = True
+
+
+def completed(state: State, parameter: Tensor, shapes: dict[str, list[int]]) -> State:
+    """A copy of the state, with initial values for all that it lacks."""
+    added = {n: new_state(parameter, n, shapes[n]).zero_() for n in shapes if n not in state}
+    if _core.MASTER in added:
+        added[_core.MASTER].copy_(parameter.detach())
+    return state | added
 
 
 def new_state(parameter: Tensor, name: str, shape: list[int]) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from copy import copy
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,11 +16,15 @@ from . import _checkpoint, _core, _groups, _nonfinite, adoption
 from ._interrupts import deferred_interrupt
 from ._step import Step
 from ._work import Movement, State, gather
+from .distributed.checkpoints import is_called_by_distributed_checkpoint
+from .distributed.cluster import Cluster, is_running
+from .distributed.step import SharedStep
 from .report import Report, describe_group
 from .routing import Routing, building, rerouting
 from .routing.overrides import Overrides
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
     from typing_extensions import Self, Unpack
 
     from ._keywords import GroupOptions
@@ -27,7 +32,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger("muon_adamw")
 
 _DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
-_COPIED = ("on_nonfinite", "track_updates", "keep_execution_options", "_measure_next", "_request")
+_COPIED = (
+    "on_nonfinite",
+    "track_updates",
+    "keep_execution_options",
+    "_measure_next",
+    "_request",
+    "_cluster",
+)
+_NO_GRADIENTS = (
+    "MuonAdamW has trained nothing, because none of its parameters has a gradient. fully_shard and "
+    "parallelize_module replace a model's parameters: build the optimizer after them"
+)
 
 
 class MuonAdamW(torch.optim.Optimizer):
@@ -42,6 +58,8 @@ class MuonAdamW(torch.optim.Optimizer):
         track_updates: Measure ‖ΔW‖/‖W‖ at every step, for `report()`.
         keep_execution_options: Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*`
             when a checkpoint has others.
+        process_group: Replicas, as under DDP, that share the Muon work. DTensor parameters need
+            none. See docs/distributed.md.
         **options: Defaults for the groups. See docs/options.md.
     """
 
@@ -53,6 +71,7 @@ class MuonAdamW(torch.optim.Optimizer):
         on_nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         track_updates: bool = False,
         keep_execution_options: bool = False,
+        process_group: ProcessGroup | None = None,
         **options: Unpack[GroupOptions],
     ) -> None:
         if on_nonfinite not in _nonfinite.POLICIES:
@@ -64,6 +83,7 @@ class MuonAdamW(torch.optim.Optimizer):
         self.on_nonfinite = on_nonfinite
         self.track_updates = track_updates
         self.keep_execution_options = keep_execution_options
+        self._cluster = Cluster(process_group)
         self._measure_next = False
         self._request: building.Request | None = None
         super().__init__(params, _groups.build_defaults({"lr": lr, **options}))
@@ -86,7 +106,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
         `overrides` and `per_head` are those of `route`. `adamw_lr` gives the AdamW side its own
         base rate. Other options are the constructor's. Half-precision parameters get
-        `master_weights`.
+        `master_weights`, and a DDP wrapper's ranks share the work unless `process_group=None`.
         """
         request = building.Request(copy(overrides), per_head, adamw_lr)
         return building.from_model(cls, model, request, options)
@@ -122,6 +142,11 @@ class MuonAdamW(torch.optim.Optimizer):
         return routing
 
     @property
+    def process_group(self) -> ProcessGroup | None:
+        """The replicas that share the Muon work."""
+        return self._cluster.process_group
+
+    @property
     def skipped_steps(self) -> int:
         """How many steps were skipped because of a non-finite gradient."""
         return _nonfinite.total(self.param_groups, "skipped_steps")
@@ -146,16 +171,26 @@ class MuonAdamW(torch.optim.Optimizer):
             self._stepping.release()
 
     def _take_step(self) -> None:
-        step = Step(list(gather(self.param_groups, self.state)))
+        groups, measure = self.param_groups, self.track_updates or self._measure_next
+        step: Step | SharedStep
+        if self._cluster.takes_part(groups):
+            step = SharedStep(self._cluster, groups, self.state, self.on_nonfinite, measure)
+            culprits, measure = step.culprits, step.measure
+        else:
+            step = Step(list(gather(groups, self.state)))
+            culprits = _nonfinite.find_culprits(
+                _nonfinite.find_peaks(step.works, self.on_nonfinite)
+            )
         self._movements = {}
-        if not step.works:
+        if culprits:
+            _nonfinite.skip_step(groups, culprits, self.on_nonfinite)
             return
-        if self.on_nonfinite != "ignore" and (spoiled := _nonfinite.find_spoiled(step.works)):
-            culprits = [(work.index, work.label(at)) for work, at in spoiled]
-            _nonfinite.skip_step(self.param_groups, culprits, self.on_nonfinite)
+        if not step.works:
+            if is_running() and not _nonfinite.total(groups, "steps_taken"):
+                warnings.warn(_NO_GRADIENTS, RuntimeWarning, stacklevel=2)
             return
         with deferred_interrupt():
-            self._movements = step.run(self._cpu, self.track_updates or self._measure_next)
+            self._movements = step.run(self._cpu, measure)
             self._measure_next = False
             for work in step.works:
                 work.commit_state(self.state)
@@ -187,6 +222,8 @@ class MuonAdamW(torch.optim.Optimizer):
         checkpoint = super().state_dict()
         for group in checkpoint["param_groups"]:
             group.update({key: _checkpoint.without_numpy(value) for key, value in group.items()})
+        if is_called_by_distributed_checkpoint():
+            _checkpoint.adapt_to_distributed_checkpoint(self.param_groups, checkpoint)
         return checkpoint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

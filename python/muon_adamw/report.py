@@ -10,6 +10,7 @@ from . import _adamw, backends
 from ._groups import Group, read_options
 from ._tensors import widened
 from ._work import Movement
+from .distributed.dtensors import local
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _cell(value: object) -> str:
 
 def describe_group(index: int, group: Group, movements: list[Movement] | None) -> GroupReport:
     options, params = read_options(index, group), group["params"]
-    kinds = {(type(p), p.device): p for p in params}.values()
+    kinds = {(type(p), p.device): p for p in map(local, params)}.values()
     if options.algorithm == "muon":
         used = {backends.choose(options, p) for p in kinds}
     else:

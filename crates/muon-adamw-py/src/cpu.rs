@@ -13,7 +13,7 @@ use crate::tensors::Tensors;
 use crate::threads::TorchThreads;
 
 /// Runs `work` without the GIL. A panic becomes an ordinary exception.
-fn detached<R: Send>(py: Python<'_>, work: impl FnOnce() -> R + Send) -> PyResult<R> {
+pub fn detached<R: Send>(py: Python<'_>, work: impl FnOnce() -> R + Send) -> PyResult<R> {
     py.detach(|| catch_unwind(AssertUnwindSafe(work)).ok())
         .ok_or_else(|| PyRuntimeError::new_err("muon-adamw failed inside; please report this"))
 }

@@ -3,9 +3,11 @@
 mod checkpoint;
 mod cpu;
 mod dlpack;
+mod ends;
 mod errors;
 mod layouts;
 mod options;
+mod owners;
 mod routing;
 mod tensors;
 mod threads;
@@ -24,6 +26,14 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensors::Tensors>()?;
     module.add_class::<cpu::Jobs>()?;
     module.add_class::<cpu::PyCpu>()?;
+    module.add_class::<owners::PySharding>()?;
+    module.add_class::<owners::PyPlan>()?;
+    module.add_class::<owners::PyTask>()?;
+    module.add_class::<owners::PyBlock>()?;
+    module.add_function(wrap_pyfunction!(owners::task_options, module)?)?;
+    module.add_function(wrap_pyfunction!(owners::update_dtype, module)?)?;
+    module.add_function(wrap_pyfunction!(ends::accumulate, module)?)?;
+    module.add_function(wrap_pyfunction!(ends::apply, module)?)?;
     module.add_function(wrap_pyfunction!(cpu::peaks, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::check_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::find_irregular, module)?)?;

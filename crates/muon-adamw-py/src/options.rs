@@ -15,7 +15,7 @@ use crate::values::{settings, to_python};
 /// (target, left, right, α, β, γ).
 type ProductTuple = (usize, usize, usize, f64, f64, f64);
 
-fn dtype(name: &str) -> PyResult<Dtype> {
+pub fn dtype(name: &str) -> PyResult<Dtype> {
     Dtype::from_name(name).ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
 }
 

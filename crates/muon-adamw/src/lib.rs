@@ -20,6 +20,7 @@ pub mod layout;
 pub mod optimizer;
 pub mod options;
 pub mod overlap;
+pub mod owners;
 pub mod plan;
 pub mod recipe;
 pub mod routing;

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._work import Work
+from .._work import Movement, Work
 
 
 def prepare(work: Work) -> _core.Jobs:
@@ -27,10 +27,30 @@ def orthogonalize(
     row_moments: list[Tensor] | None = None,
 ) -> None:
     """Writes the scaled, orthogonalised matrices of each direction to its update."""
-
-    def views(tensors: list[Tensor], role: str) -> _core.Tensors:
-        return _core.Tensors(tensors, role, lambda _: "matrix")
-
-    moments = None if row_moments is None else views(row_moments, _core.ROW_MOMENT)
-    jobs = _core.Jobs(options, views(directions, "data"), views(updates, "result"), None, moments)
+    moments = None if row_moments is None else _views(row_moments, _core.ROW_MOMENT)
+    jobs = _core.Jobs(options, _views(directions, "data"), _views(updates, "result"), None, moments)
     cpu.run([jobs], False, torch.get_num_threads())
+
+
+def accumulate(
+    options: _core.Options,
+    grads: list[Tensor],
+    momenta: list[Tensor],
+    directions: list[Tensor] | None,
+) -> None:
+    """Updates the momenta, and writes the directions if there is a place for them."""
+    places = None if directions is None else _views(directions, "direction")
+    given = _views(grads, "gradient"), _views(momenta, _core.MOMENTUM)
+    _core.accumulate(options, *given, places, torch.get_num_threads())
+
+
+def apply(
+    options: _core.Options, updates: list[Tensor], weights: list[Tensor], measure: bool
+) -> Movement:
+    """Decays the weights and subtracts finished updates."""
+    given = _views(updates, "update"), _views(weights, "weight")
+    return Movement(*_core.apply(options, *given, measure, torch.get_num_threads()))
+
+
+def _views(tensors: list[Tensor], role: str) -> _core.Tensors:
+    return _core.Tensors(tensors, role, lambda _: "matrix")

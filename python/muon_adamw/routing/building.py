@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._groups import Group
 from .._tensors import widened
+from ..distributed.cluster import Cluster
 from .auditing import audit
 from .overrides import GEOMETRY_OPTIONS, Overrides
 from .result import Routing, route
@@ -69,6 +70,8 @@ def from_model(
         if "master_weights" not in options and needs_masters(group):
             group.setdefault("master_weights", True)
     optimizer = cls(routing.param_groups, **options)
+    if "process_group" not in options:
+        optimizer._cluster = Cluster.of_model(model)
     request.lr = float(optimizer.defaults["lr"])
     optimizer._request = request
     if notes := audit(model, optimizer):

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._core import RoutingError
+from ..distributed.dtensors import flattening_fault
 from .rules import Layout
 
 # Children through which torch.compile, activation checkpointing and FSDP1 hold the real module.
@@ -159,12 +160,8 @@ def _hooked_attribute(module: nn.Module, key: str) -> tuple[str, bool]:
 
 
 def _check_whole(use: Use) -> None:
-    marks = vars(use.parameter)
-    if "ds_id" in marks or "_is_flat_param" in marks or marks.get("_fsdp_flattened"):
-        raise RoutingError(
-            f"{use.name!r} was flattened by {'ZeRO-3' if 'ds_id' in marks else 'FSDP1'}, so its "
-            "matrices are lost to Muon. Shard with torch.distributed.fsdp.fully_shard instead."
-        )
+    if fault := flattening_fault(use.parameter):
+        raise RoutingError(f"{use.name!r} {fault}.")
     if isinstance(use.parameter, nn.UninitializedParameter):
         raise RoutingError(
             f"{use.name!r} belongs to a lazy module and has no shape yet. "

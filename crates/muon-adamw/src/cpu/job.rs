@@ -21,7 +21,7 @@ pub struct MuonJob<'a> {
     pub(super) output: ViewMut<'a>,
 }
 
-fn expect(role: &str, view: &View<'_>, shape: &[usize], dtypes: &[Dtype]) -> Result<()> {
+pub(super) fn expect(role: &str, view: &View<'_>, shape: &[usize], dtypes: &[Dtype]) -> Result<()> {
     let problem = if !view.layout().0.iter().map(|axis| &axis.size).eq(shape) {
         format!("has shape {}, not {}", tuple(&view.layout().shape()), tuple(shape))
     } else if !dtypes.contains(&view.dtype()) {

@@ -3,6 +3,7 @@
 //! The bits of a result depend on neither the threads, the batch limits nor the memory layout.
 
 pub(crate) mod adamw;
+mod ends;
 mod engine;
 mod float;
 mod int16;
@@ -26,6 +27,7 @@ use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
 
 pub use adamw::AdamWFactors;
+pub use ends::{accumulate, apply};
 pub use int16::InstructionSet;
 pub use job::MuonJob;
 pub use normuon::NORMUON_EPS;

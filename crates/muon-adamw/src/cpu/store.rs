@@ -109,7 +109,7 @@ fn scale_into<S: Real, T: Real>(output: &mut [S], update: &[T], scale: S) {
 
 /// W ← kept·W − rate·U, where `kept` is chosen by whether U and W agree in sign.
 #[inline(always)]
-fn descend<S: Real, T: Real>(
+pub(super) fn descend<S: Real, T: Real>(
     weights: &mut [S],
     update: &[T],
     rate: S,
@@ -124,7 +124,7 @@ fn descend<S: Real, T: Real>(
 
 /// Runs `change`, and adds its effect to `moved` unless `before`, a buffer, is empty.
 #[inline(always)]
-fn measured<S: Real>(
+pub(super) fn measured<S: Real>(
     weights: &mut [S],
     before: &mut [S],
     moved: &mut Movement,

@@ -1,0 +1,140 @@
+//! Which elements of a parameter each rank holds.
+
+use std::ops::Range;
+
+/// What one axis of a device mesh does to a tensor. Cuts apply in order, each to what the ones
+/// before left, and follow `torch.chunk`: the last parts may be short or empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// The axis of the tensor that is cut.
+    pub axis: usize,
+    /// The size of the mesh axis.
+    pub parts: usize,
+    /// The axis is first divided into this many stretches, and a rank takes its part of each.
+    pub stretches: usize,
+}
+
+/// Ascending ranges along one axis, none empty and no two adjacent.
+type Runs = Vec<Range<usize>>;
+
+/// A box of elements that one rank holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    /// Where it lies in the rank's shard.
+    pub local: Vec<Range<usize>>,
+    /// Where it lies in the slice of the parameter that was asked about.
+    pub within: Vec<Range<usize>>,
+}
+
+/// A parameter's spread over the ranks of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sharding {
+    shape: Vec<usize>,
+    /// For each rank and axis.
+    runs: Vec<Vec<Runs>>,
+    replicated: bool,
+}
+
+fn length(runs: &Runs) -> usize {
+    runs.iter().map(Range::len).sum()
+}
+
+fn chunk(whole: Range<usize>, parts: usize, part: usize) -> Range<usize> {
+    let size = whole.len().div_ceil(parts);
+    let edge = |part: usize| (whole.start + part * size).min(whole.end);
+    edge(part)..edge(part + 1)
+}
+
+/// Each run with its position in the shard, where the runs lie end to end.
+fn placed(runs: &Runs) -> impl Iterator<Item = (usize, &Range<usize>)> {
+    runs.iter().scan(0, |end, run| {
+        *end += run.len();
+        Some((*end - run.len(), run))
+    })
+}
+
+impl Cut {
+    fn apply(self, runs: &Runs, part: usize) -> Runs {
+        let mut kept = Runs::new();
+        for stretch in 0..self.stretches {
+            let taken = chunk(chunk(0..length(runs), self.stretches, stretch), self.parts, part);
+            for (position, run) in placed(runs) {
+                let edge = |at: usize| run.start + at.saturating_sub(position).min(run.len());
+                let piece = edge(taken.start)..edge(taken.end);
+                match kept.last_mut() {
+                    _ if piece.is_empty() => {}
+                    Some(last) if last.end == piece.start => last.end = piece.end,
+                    _ => kept.push(piece),
+                }
+            }
+        }
+        kept
+    }
+}
+
+impl Sharding {
+    /// `seats` gives each rank's place in the mesh that the cuts span, in row-major order. Without
+    /// cuts, every rank holds everything.
+    ///
+    /// # Panics
+    /// If a cut has no parts, or an axis that the shape lacks.
+    pub fn new(shape: &[usize], cuts: &[Cut], seats: &[usize]) -> Self {
+        let held = |&seat: &usize| {
+            let mut runs: Vec<Runs> =
+                shape.iter().map(|&size| std::iter::once(0..size).collect()).collect();
+            let mut stride: usize = cuts.iter().map(|cut| cut.parts).product();
+            for cut in cuts {
+                stride /= cut.parts;
+                runs[cut.axis] = cut.apply(&runs[cut.axis], seat / stride % cut.parts);
+            }
+            runs
+        };
+        let runs = seats.iter().map(held).collect();
+        Self { shape: shape.to_vec(), runs, replicated: cuts.is_empty() }
+    }
+
+    /// The shape of the whole parameter.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The size of the group.
+    pub fn ranks(&self) -> usize {
+        self.runs.len()
+    }
+
+    /// Whether every rank holds everything.
+    pub fn is_replicated(&self) -> bool {
+        self.replicated
+    }
+
+    /// The shape of one rank's shard.
+    pub fn local_shape(&self, rank: usize) -> Vec<usize> {
+        self.runs[rank].iter().map(length).collect()
+    }
+
+    /// The ranges along `axis` that a rank holds, and its elements at each index of them.
+    pub(super) fn along(&self, rank: usize, axis: usize) -> (&[Range<usize>], usize) {
+        let others = self.runs[rank].iter().enumerate().filter(|&(other, _)| other != axis);
+        (&self.runs[rank][axis], others.map(|(_, runs)| length(runs)).product())
+    }
+
+    /// What a rank holds of the slice `range` along `axis`.
+    pub fn blocks(&self, rank: usize, axis: usize, range: &Range<usize>) -> Vec<Block> {
+        let mut blocks = vec![Block::default()];
+        for (index, runs) in self.runs[rank].iter().enumerate() {
+            let wanted = if index == axis { range.clone() } else { 0..self.shape[index] };
+            let mut longer = Vec::new();
+            for (position, run) in placed(runs) {
+                let (start, end) = (run.start.max(wanted.start), run.end.min(wanted.end));
+                for mut block in blocks.iter().filter(|_| start < end).cloned() {
+                    block.local.push(position + start - run.start..position + end - run.start);
+                    block.within.push(start - wanted.start..end - wanted.start);
+                    longer.push(block);
+                }
+            }
+            blocks = longer;
+        }
+        blocks
+    }
+}
