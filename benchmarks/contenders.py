@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from muon_adamw import MuonAdamW
 from torch import Tensor
+
+from muon_adamw import MuonAdamW
 
 from .workloads import Workload
 

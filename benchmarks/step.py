@@ -14,7 +14,7 @@ from .contenders import Builder, Contender
 from .workloads import Workload
 
 # A peer is left out if its type's products alone would take this long, and thrice float32's.
-HOPELESS_SECONDS = 1.0
+HOPELESS_SECONDS = 5.0
 
 
 @dataclass
@@ -79,7 +79,7 @@ def hopeful_peers(workload: Workload, device: torch.device) -> dict[str, Builder
     return {name: build for name, (dtype, build) in peers.items() if seconds[dtype] <= limit}
 
 
-def run(workload: Workload, device: torch.device, rounds: int, peak: float | None) -> Result:
+def run(workload: Workload, device: torch.device, rounds: int, peak: float) -> Result:
     grads = workloads.gradients(workload, device)
     peers = hopeful_peers(workload, device)
     builders = contenders.back_ends(device) | peers
@@ -142,8 +142,11 @@ def main() -> None:
     torch.manual_seed(arguments.seed)
     torch._dynamo.config.recompile_limit = 256  # Compiled peers meet one shape after another.
     machine = timing.machine(device)
-    peak = timing.int16_peak(torch.get_num_threads()) if device.type == "cpu" else None
-    print(machine + (f"; int16 peak {peak / 1e9:.0f} billion operations a second" if peak else ""))
+    print(machine)
+    peak, winograd = timing.int16_peak(torch.get_num_threads()) if device.type == "cpu" else (0, 0)
+    if peak:
+        print(f"int16 peak: {peak / 1e9:.0f} billion operations a second", end=" ")
+        print(f"({winograd / 1e9:.0f} in Winograd's form on AVX2)")
     results = {}
     for name, workload in chosen.items():
         results[name] = run(workload, device, arguments.rounds, peak)

@@ -54,13 +54,14 @@ def product_rate(dtype: torch.dtype) -> float:
     return 2 * 256**3 / best
 
 
-def int16_peak(threads: int) -> float | None:
-    """Operations per second of the bare int16 instructions, or None where there are none."""
+def int16_peak(threads: int) -> tuple[float, float]:
+    """Operations per second of bare int16 multiply-adds and of Winograd's form, or zeros."""
     command = ["cargo", "run", "--quiet", "--release", "-p", "muon-adamw", "--example"]
     printed = subprocess.check_output(
         [*command, "instruction_peak", str(threads)], cwd=Path(__file__).parent, text=True
     )
-    return float(printed) or None
+    multiply_add, winograd = map(float, printed.split())
+    return multiply_add, winograd
 
 
 def machine(device: torch.device | None = None) -> str:

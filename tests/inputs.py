@@ -1,4 +1,6 @@
-"""Matrices that are hard for low-precision Newton-Schulz."""
+"""Real gradients, and matrices that are hard for low-precision Newton-Schulz."""
+
+import pydoc_data.topics
 
 import torch
 
@@ -39,3 +41,16 @@ def hard_matrices(rows, columns):
     matrices["two levels"] = ones.clone()
     matrices["two levels"][: rows // 3, : columns // 2] = 3
     return matrices
+
+
+def distilgpt2_layers():
+    """Pretrained distilgpt2's layers, after a backward pass on a page of Python's manual."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    text = pydoc_data.topics.topics["specialnames"][:8000]
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
+    tokens = tokens[0, :1024].view(4, 256)
+    model(tokens, labels=tokens).loss.backward()
+    return model.transformer.h

@@ -1,13 +1,12 @@
 """The accuracy contract, for every arithmetic."""
 
 import functools
-import pydoc_data.topics
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from inputs import hard_matrices, with_spectrum
+from inputs import distilgpt2_layers, hard_matrices, with_spectrum
 from reference import allowed_error, by_svd, error, plain_loop
 from runs import update_of
 
@@ -107,16 +106,8 @@ def test_a_matrix_large_enough_for_blocked_symmetric_products(route):
 
 @pytest.fixture(scope="module")
 def real_gradients():
-    """Of pretrained distilgpt2's first and last layers, on a page of Python's manual."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    name = "distilbert/distilgpt2"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    text = pydoc_data.topics.topics["specialnames"][:8000]
-    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids
-    tokens = tokens[0, :1024].view(4, 256)
-    model(tokens, labels=tokens).loss.backward()
-    first, last = model.transformer.h[0], model.transformer.h[-1]
+    layers = distilgpt2_layers()
+    first, last = layers[0], layers[-1]
     gradients = {
         "query": first.attn.c_attn.weight.grad[:, :768],
         "one head of keys": last.attn.c_attn.weight.grad[:, 768:832],

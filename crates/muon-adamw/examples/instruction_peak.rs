@@ -1,5 +1,6 @@
-//! Prints the operations per second of this CPU's best int16 instructions on registers alone, for
-//! the benchmarks to compare with. Takes a number of threads. Prints 0 where there are none.
+//! Prints int16 operations per second on registers alone, for the benchmarks to compare with: those
+//! of the CPU's best multiply-add, then those of Winograd's form on AVX2. Takes a number of threads.
+//! Prints 0 for what the CPU lacks.
 
 use std::time::Instant;
 
@@ -34,7 +35,7 @@ fn bursts() -> Vec<fn() -> f64> {
             (avx2, || {
                 burst!(32, "vpmaddwd ymm12, ymm14, ymm15", r"vpaddd ymm\sum, ymm\sum, ymm12")
             }),
-            // Winograd's form, which does the work of two multiply-adds.
+            // Last: Winograd's form, which does the work of two multiply-adds.
             (avx2, || {
                 burst!(
                     64,
@@ -61,5 +62,8 @@ fn main() {
         });
         operations / start.elapsed().as_secs_f64()
     };
-    println!("{}", bursts().repeat(20).into_iter().map(rate).fold(0.0, f64::max));
+    let best = |bursts: &[fn() -> f64]| bursts.repeat(20).into_iter().map(rate).fold(0.0, f64::max);
+    let all = bursts();
+    let (multiply_adds, winograd) = all.split_at(all.len().saturating_sub(1));
+    println!("{} {}", best(multiply_adds), best(winograd));
 }
