@@ -82,7 +82,7 @@ class Agreement:
             False, bool(culprits), measures, is_idle, digest, checksum
         )
         if failed:
-            rank, text = self._collect([])[0]
+            rank, text = self._collect(list[tuple[int, str]]())[0]
             raise RankMismatchError(f"no rank took the step, because rank {rank} failed: {text}")
         if most != -least:
             raise RankMismatchError(_differences(self._collect([(dist.get_rank(), self._facts)])))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -40,10 +40,8 @@ class Peers:
         for known in (self.template, dist.group.WORLD):
             if known and (ranks_of(known), dist.get_backend_config(known)) == (self.ranks, backend):
                 return known
-        made: dist.ProcessGroup = dist.new_group(
-            list(self.ranks), backend=backend, use_local_synchronization=True
-        )
-        return made
+        made = dist.new_group(list(self.ranks), backend=backend, use_local_synchronization=True)
+        return cast("dist.ProcessGroup", made)
 
     def device(self, stored_on: torch.device) -> torch.device:
         """Where their messages lie. Under CPU offload, that is the accelerator."""
@@ -97,13 +95,14 @@ class Layouts:
 
     def _from_mesh(self, parameter: DTensor) -> Layout | None:
         mesh = parameter.device_mesh
+        placements: tuple[Any, ...] = parameter.placements
         cuts = {
             axis: (
                 placement.dim % parameter.ndim,
                 mesh.size(axis),
                 getattr(placement, "split_factor", 1),
             )
-            for axis, placement in enumerate(parameter.placements)
+            for axis, placement in enumerate(placements)
             if is_cut(placement) and mesh.size(axis) > 1
         }
         if not cuts:

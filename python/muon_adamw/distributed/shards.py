@@ -87,7 +87,7 @@ def localize(work: Work, cluster: Cluster) -> Iterator[tuple[Peers | None, Work,
     layouts = [cluster.layout(p) for p in work.params]
     kinds: dict[tuple[Peers | None, type], list[int]] = defaultdict(list)
     for at, layout in enumerate(layouts):
-        kinds[layout and layout.peers, type(local(work.params[at]))].append(at)
+        kinds[layout.peers if layout else None, type(local(work.params[at]))].append(at)
         if layout and not layout.peers.are_replicas:
             _check_shard(work, at, layout)
     for (peers, _), members in kinds.items():

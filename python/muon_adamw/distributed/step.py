@@ -103,7 +103,7 @@ class SharedStep:
         for index, group in enumerate(self._groups):
             for p in group["params"]:
                 layout = self._cluster.layout(p)
-                everyone[peers := layout and layout.peers] = None
+                everyone[peers := layout.peers if layout else None] = None
                 if p.grad is None:
                     moved[peers] += [(index, each) for each in resting_movements([local(p)])]
         total = torch.zeros(len(self._groups), 2, dtype=torch.float64, device="cpu")
