@@ -113,6 +113,22 @@ def test_what_only_looks_wrong_is_accepted():
     assert len(optimizer.state) == 2
 
 
+def test_buffer_handles_of_an_apple_gpu_are_not_taken_for_addresses():
+    handles = {}
+
+    class OnAppleGpu(torch.nn.Parameter):
+        device = torch.device("mps")
+
+        def data_ptr(self):
+            handle = handles.setdefault(self.untyped_storage().data_ptr(), 64 * (len(handles) + 1))
+            return handle + self.storage_offset() * self.element_size()
+
+    first, second = torch.zeros(16, 16), torch.zeros(16, 16)
+    MuonAdamW([muon(*map(OnAppleGpu, [first[:8], first[8:], second]))])
+    with pytest.raises(ValueError, match="parameter 0 and .*parameter 2 share memory"):
+        MuonAdamW([muon(*map(OnAppleGpu, [first[:9], second, first[8:]]))])
+
+
 def test_a_weight_at_an_odd_address_trains():
     weight = torch.frombuffer(bytearray(1 + 4 * 64), dtype=torch.float32, offset=1).view(8, 8)
     assert weight.data_ptr() % 4

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._tensors import FLOATS, on_host, owns_memory, storage_fault, widened
+from ._tensors import FLOATS, address_space, on_host, owns_memory, storage_fault, widened
 from .distributed.dtensors import layout_fault
 
 Group = dict[str, Any]
@@ -131,15 +131,15 @@ def check_distinct(groups: list[Group]) -> None:
         return ValueError(f"{first} and {second} {problem}")
 
     seen: dict[int, tuple[int, int]] = {}
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+    by_space: dict[object, list[Tensor]] = defaultdict(list)
     for index, group in enumerate(groups):
         for position, parameter in enumerate(group["params"]):
             place = (index, position)
             if (earlier := seen.setdefault(id(parameter), place)) != place:
                 raise refuse([earlier, place], "are the same tensor, given twice; list it once")
             if owns_memory(type(parameter)) and not parameter.is_meta and parameter.data_ptr():
-                by_device[parameter.device].append(parameter)
-    for tensors in by_device.values():
+                by_space[address_space(parameter)].append(parameter)
+    for tensors in by_space.values():
         regions = [(t.data_ptr(), t.element_size(), t.shape, t.stride()) for t in tensors]
         if pair := _core.find_overlap(list(regions)):
             raise refuse(

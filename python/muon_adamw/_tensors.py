@@ -27,6 +27,15 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and owns_memory(type(tensor))
 
 
+def address_space(tensor: Tensor) -> object:
+    """Equal for tensors whose `data_ptr()` can be compared."""
+    device = tensor.device
+    if device.type in ("cpu", "cuda"):
+        return device
+    # On Apple GPUs it is no address, but an offset from the handle of the storage's buffer.
+    return device, tensor.untyped_storage().data_ptr()
+
+
 def storage_fault(tensor: Tensor) -> str | None:
     """Why this is no dense, real, floating-point tensor, if it is not."""
     if tensor.layout is not torch.strided or tensor.is_nested:
