@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from muon_adamw import MuonAdamW, _tensors, _work
+from muon_adamw import MuonAdamW, _adamw, _nonfinite, _tensors, _work
 from muon_adamw import zeropower_via_newton_schulz as zeropower
 from muon_adamw.backends import operations, stacked
 
@@ -98,6 +98,20 @@ def test_the_device_check_names_a_nan(device):
     give_gradients(optimizer)
     params_of(optimizer)[2].grad[3, 3] = float("nan")
     with pytest.warns(RuntimeWarning, match=r"in group 0, parameter 'twin' \("):
+        optimizer.step()
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("value", [float("nan"), -float("inf"), -3e38])
+def test_the_device_check_holds_where_the_norm_drops_nan(device, monkeypatch, value):
+    def metal_norm(tensors, _):
+        return [tensor.abs().nan_to_num(0, float("inf")).amax() for tensor in tensors]
+
+    monkeypatch.setattr(torch, "_foreach_norm", metal_norm)
+    monkeypatch.setattr(_nonfinite, "NORM_DROPS_NAN", {device.type})
+    optimizer = train(hybrid(ns_backend="torch"), [0])
+    params_of(optimizer)[2].grad[3, 3] = value
+    with pytest.warns(RuntimeWarning, match=r"in group 0, parameter 'twin' \(skip 1"):
         optimizer.step()
 
 

@@ -1,5 +1,6 @@
 """Finds gradients that would spoil the state, and keeps count of the steps that they cost."""
 
+import math
 import warnings
 from collections import defaultdict
 
@@ -12,6 +13,7 @@ from ._tensors import NAMES
 from ._work import Work
 
 POLICIES = ("skip", "raise", "ignore")
+NORM_DROPS_NAN = {"mps"}  # Devices whose maximum norm passes over NaN.
 _MOST_NAMED = 3
 
 
@@ -48,13 +50,18 @@ def _device_peaks(works: list[Work]) -> list[list[float]]:
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for work in works:
         if grads := [grad for grad in work.grads if grad.numel()]:
-            peaks = torch._foreach_norm(grads, float("inf"))
-            by_device[work.params[0].device].append(torch.stack(peaks))
+            by_device[work.params[0].device].append(torch.stack(_magnitudes(grads)))
     read = {device: iter(torch.cat(peaks).tolist()) for device, peaks in by_device.items()}
     return [
         [next(read[work.params[0].device]) if grad.numel() else 0.0 for grad in work.grads]
         for work in works
     ]
+
+
+def _magnitudes(grads: list[Tensor]) -> list[Tensor]:
+    if grads[0].device.type in NORM_DROPS_NAN:
+        return [grad.abs().nan_to_num_(math.inf, math.inf).amax() for grad in grads]
+    return list(torch._foreach_norm(grads, math.inf))
 
 
 def skip_step(groups: list[Group], culprits: list[tuple[int, str]], policy: str) -> None:
