@@ -124,6 +124,17 @@ def test_unchecked_steps_never_read_a_value_even_from_a_rate_on_the_device():
     assert optimizer.state[weight]["momentum_buffer"].is_meta
 
 
+def test_fused_adamw_gets_a_rate_on_the_device_as_float32(monkeypatch):
+    rates = []
+    monkeypatch.setattr(_adamw, "FUSED_DEVICES", ("meta",))
+    monkeypatch.setattr(_adamw, "adamw", lambda *_, lr, **__: rates.append(lr.dtype))
+    with torch.device("meta"):
+        bias = parameter(8, dtype=torch.float64)
+        bias.grad = torch.zeros_like(bias)
+        MuonAdamW([adamw(bias)], lr=torch.tensor(0.1), on_nonfinite="ignore").step()
+    assert rates == [torch.float32]
+
+
 @pytest.mark.parametrize("fast_float16", [False, True])
 @pytest.mark.parametrize(
     ("shape", "options"),

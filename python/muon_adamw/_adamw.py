@@ -50,7 +50,9 @@ def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:
 
 def _update(work: Work, rows: list[Row], needs_cast: bool, measure: bool) -> list[Movement]:
     """Steps aligned rows. Where that needs copies, it works in pieces to bound them."""
-    movements = []
+    movements, fused = [], is_fused(work.params[0])
+    # The fused kernel reads a rate on the device as float32, whatever the weights' type.
+    lr = work.lr.float() if fused and isinstance(work.lr, Tensor) else work.lr
     for chunk in _in_pieces(rows, work.on_host) if measure or needs_cast else [rows]:
         if not chunk:
             continue
@@ -67,12 +69,12 @@ def _update(work: Work, rows: list[Row], needs_cast: bool, measure: bool) -> lis
             moments[1],
             moments[2] if options.amsgrad else [],
             counts,
-            fused=is_fused(weights[0]),
+            fused=fused,
             foreach=False,
             amsgrad=options.amsgrad,
             beta1=options.betas[0],
             beta2=options.betas[1],
-            lr=work.lr,
+            lr=lr,
             weight_decay=options.weight_decay,
             eps=options.eps,
             maximize=options.maximize,
