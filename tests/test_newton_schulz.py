@@ -69,6 +69,38 @@ def test_autocast_and_reduced_matmul_precision_have_no_effect(backend, device):
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.fixture
+def default_precision():
+    def reset():
+        torch.set_float32_matmul_precision("highest")
+        for setting in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+            setting.fp32_precision = "none"
+
+    reset()
+    yield
+    reset()
+
+
+@pytest.mark.usefixtures("default_precision")
+def test_suspending_tf32_keeps_pytorchs_two_settings_in_agreement():
+    torch.set_float32_matmul_precision("high")
+    with operations._true_float32("cuda"):
+        assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.allow_tf32
+    assert torch.get_float32_matmul_precision() == "high"
+
+
+@pytest.mark.usefixtures("default_precision")
+def test_matmul_precision_still_follows_the_global_setting_afterwards():
+    torch.backends.fp32_precision = "tf32"
+    zeropower(torch.randn(4, 8), dtype=torch.float32, backend="torch")
+    assert torch.backends.mkldnn.matmul.fp32_precision == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
 def test_the_gpu_recipe_runs_in_real_float16(monkeypatch):
     monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"})
     matrix = torch.randn(3, 12, 40)

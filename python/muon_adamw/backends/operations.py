@@ -1,7 +1,7 @@
 """Picks the iteration for the "torch" and "plain" back ends, and runs it eagerly or compiled."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import FunctionType
 from typing import Any
 
@@ -62,13 +62,21 @@ def _compile(function: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any
 @contextmanager
 def _true_float32(device_type: str) -> Iterator[None]:
     """Suspends TF32 and bfloat16 stand-ins for float32 products, which the Gram form amplifies."""
-    library: Any = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
-    before = library.matmul.fp32_precision
-    if before in ("none", "ieee"):
+    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    before = [setting.fp32_precision for setting in settings]
+    if before[device_type != "cuda"] in ("none", "ieee"):
         yield
         return
-    library.matmul.fp32_precision = "ieee"
+    # Inductor reads PyTorch's older setting too, which is an error if the two disagree.
+    older = "highest"
+    with suppress(RuntimeError):  # They already do if only the newer one was set.
+        older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        library.matmul.fp32_precision = before
+        torch.set_float32_matmul_precision(older)
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = "none"  # One that was inherited stays so.
+            if setting.fp32_precision != value:
+                setting.fp32_precision = value
