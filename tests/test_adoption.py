@@ -170,6 +170,17 @@ def test_half_precision_state_is_widened():
     assert optimizer.state[layer.bias]["exp_avg"].dtype == torch.float32
 
 
+def test_a_reset_keeps_the_master_weight_and_can_be_saved_at_once():
+    layer = build(torch.bfloat16)
+    (old,) = step(layer, ours(layer, "adamw", master_weights=True))
+    optimizer, resumed = (ours(layer, master_weights=True) for _ in range(2))
+    optimizer.adopt_state(old, reset_muon=True)
+    resumed.load_state_dict(optimizer.state_dict())
+    state = resumed.state[layer.weight]
+    assert torch.equal(state["master_weight"], old.state[layer.weight]["master_weight"])
+    assert not state["momentum_buffer"].any()
+
+
 def test_our_own_state_is_kept_bit_for_bit():
     options = {"master_weights": True, "normuon_beta2": 0.9, "amsgrad": True}
     straight, moved = build(torch.bfloat16), build(torch.bfloat16)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .. import _core
 from .._groups import Group, parameter_label, read_options
 from .._tensors import widened
-from .._work import State, new_state
+from .._work import State, completed, new_state
 from .._wrappers import unwrap_optimizer
 from . import peers
 from .differences import Difference, find_differences
@@ -60,14 +60,17 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
             name = names[position] if names else parameter_label(index, group, position)
             held = old.pop(parameter, None)
             found = _differences(held, group)
+            shapes = dict(options.state_entries(parameter.shape))
             if held is None or not held.state:
                 adoption.untouched.append(name)
             elif held.algorithm != group["algorithm"]:
                 adoption.reset.append(name)
                 adam_for_muon += [name] * (held.algorithm == "adamw")
-                states[parameter] = _copy(held, {}, name)
+                # A master weight survives, and a checkpoint with part of a state would be refused.
+                master = _copy(held, {}, name)
+                states[parameter] = master and completed(master, parameter, shapes)
             else:
-                states[parameter] = _copy(held, dict(options.state_entries(parameter.shape)), name)
+                states[parameter] = _copy(held, shapes, name)
                 if held.algorithm == "muon" and held.averaged:
                     _sum_momentum(states[parameter], held, name)
                     adoption.converted.append(name)
