@@ -106,6 +106,7 @@ MISFITS = [
     (in_group(0, muon_adamw_format=99), "format 99.*upgrade"),
     (in_state(0, momentum_buffer=torch.zeros(40, 12)), r"'wide'.*shape \(40, 12\), not \(12, 40\)"),
     (in_state(4, exp_avg=[0.0]), "'bias'.*exp_avg is not a dense"),
+    (lambda c: c["state"].update({"3": c["state"].pop(3)}), "key '3', which none of its groups"),
     (lambda c: c["state"][3].pop("exp_avg_sq"), "'table'.*has no exp_avg_sq"),
 ]
 

@@ -51,6 +51,7 @@ def prepare_load(
     options = [read_options(index, group) for index, group in enumerate(groups)]
     live = [(each, _describe_live(group)) for each, group in zip(options, groups, strict=True)]
     kept = _core.check_checkpoint(live, saved, keep_execution_options)
+    _refuse_unclaimed_state(saved_groups, saved_state)
 
     merged, state = [], {}
     for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
@@ -62,6 +63,17 @@ def prepare_load(
             if entries := saved_state.get(key):
                 state[parameter] = _conform(parameter, entries, loaded_options)
     return merged, state
+
+
+def _refuse_unclaimed_state(groups: list[Group], state: Mapping[Any, State]) -> None:
+    listed = {key for group in groups for key in group["params"]}
+    # Tools that flatten a checkpoint turn the keys of its state into strings.
+    if unclaimed := [key for key, entries in state.items() if entries and key not in listed]:
+        raise ValueError(
+            f"the checkpoint has state under the key {unclaimed[0]!r}, which none of its groups "
+            "lists, and nothing was changed; make the keys of 'state' those in each group's "
+            "'params', or remove that entry"
+        )
 
 
 def _names(group: Group) -> Sequence[str | None]:
