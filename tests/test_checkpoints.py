@@ -68,6 +68,21 @@ def test_counts_and_numpy_numbers_survive(caplog):
     assert str(report) in caplog.text
 
 
+@pytest.mark.parametrize("rate", [float, torch.tensor], ids=["number", "tensor"])
+def test_a_run_whose_schedule_ends_below_zero_can_be_reported_and_loaded(rate):
+    original = hybrid(lr=rate(0.1))
+    cycle = torch.optim.lr_scheduler.OneCycleLR(original, 0.1, 10, anneal_strategy="linear")
+    for seed in range(10):
+        train(original, [seed])
+        cycle.step()
+    fresh = resumed(original, hybrid())
+    assert fresh.report() == original.report()
+    assert fresh.report().groups[0].lr < 0
+    assert_same(snapshot(resumed(fresh, original)), snapshot(fresh))
+    with pytest.raises(ValueError, match="lr=-0.01.*at least 0"):
+        fresh.step()
+
+
 def test_format_1_always_loads():
     saved = torch.load(FIXTURES / "format-1.pt", weights_only=True)
     optimizer = hybrid(torch.bfloat16, master_weights=True)

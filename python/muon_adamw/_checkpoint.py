@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from . import _core
-from ._groups import Group, ScaleName, read_options, suit_schedulers
+from ._groups import Group, ScaleName, at_rest, read_options, suit_schedulers
 from ._tensors import FLOATS, storage_fault, widened
 from ._work import State, completed, new_state, state_shapes
 from .distributed.checkpoints import copy_state
@@ -29,7 +29,7 @@ def adapt_to_distributed_checkpoint(groups: list[Group], checkpoint: dict[str, A
     """That library needs state for every trainable parameter, and cannot gather a dtype."""
     state = checkpoint["state"]
     for index, (group, saved) in enumerate(zip(groups, checkpoint["param_groups"], strict=True)):
-        options = read_options(index, group)
+        options = read_options(index, at_rest(group))
         saved["ns_dtype"] = options.ns_dtype
         for p, key in zip(group["params"], saved["params"], strict=True):
             if p.requires_grad:
@@ -42,13 +42,13 @@ def prepare_load(
     """The checkpoint's groups and a copy of its state, checked against the live groups."""
     try:
         saved_groups, saved_state = checkpoint["param_groups"], checkpoint["state"]
-        saved = [(dict(group), _describe_saved(group, saved_state)) for group in saved_groups]
+        saved = [(at_rest(dict(g)), _describe_saved(g, saved_state)) for g in saved_groups]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(
             "this is not a whole MuonAdamW checkpoint; pass what state_dict() returned. For "
             "another optimizer's, load it there and call adopt_state(that_optimizer)"
         ) from error
-    options = [read_options(index, group) for index, group in enumerate(groups)]
+    options = [read_options(index, at_rest(group)) for index, group in enumerate(groups)]
     live = [(each, _describe_live(group)) for each, group in zip(options, groups, strict=True)]
     kept = _core.check_checkpoint(live, saved, keep_execution_options)
     _refuse_unclaimed_state(saved_groups, saved_state)
@@ -57,7 +57,7 @@ def prepare_load(
     for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
         label = {"name": ours["name"]} if "name" in ours else {}
         merged.append(label | dict(theirs) | {name: ours[name] for name in kept[index]})
-        loaded_options = read_options(index, suit_schedulers(merged[-1]))
+        loaded_options = read_options(index, at_rest(suit_schedulers(merged[-1])))
         merged[-1]["ns_dtype"] = FLOATS[loaded_options.ns_dtype]
         for parameter, key in zip(ours["params"], theirs["params"], strict=True):
             if entries := saved_state.get(key):

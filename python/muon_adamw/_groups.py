@@ -1,6 +1,7 @@
 """Builds parameter groups, and refuses those that could not be stepped correctly."""
 
 from collections import defaultdict
+from numbers import Real
 from typing import Any
 
 import torch
@@ -49,6 +50,13 @@ def read_options(index: int, group: Group) -> _core.Options:
         return _parse(group)
     except ValueError as error:
         raise ValueError(f"{group_label(index, group)}: {error}") from None
+
+
+def at_rest(group: Group) -> Group:
+    """The group, for uses that take no step. A schedule can leave a negative rate at its end."""
+    lr = group.get("lr")
+    is_number = isinstance(lr, Real) or (isinstance(lr, Tensor) and lr.numel() == 1)
+    return group | {"lr": abs(group["lr"])} if is_number else group
 
 
 def build_group(index: int, given: Group, defaults: Group) -> Group:

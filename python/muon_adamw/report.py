@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 import torch
 
 from . import _adamw, backends
-from ._groups import Group, read_options
+from ._groups import Group, at_rest, read_options
 from ._tensors import widened
 from ._work import Movement
 from .distributed.dtensors import local
@@ -71,7 +71,7 @@ def _cell(value: object) -> str:
 
 
 def describe_group(index: int, group: Group, movements: list[Movement] | None) -> GroupReport:
-    options, params = read_options(index, group), group["params"]
+    options, params = read_options(index, at_rest(group)), group["params"]
     kinds = {(type(p), p.device): p for p in map(local, params)}.values()
     if options.algorithm == "muon":
         used = {backends.choose(options, p) for p in kinds}
