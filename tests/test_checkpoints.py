@@ -79,7 +79,7 @@ def test_a_run_whose_schedule_ends_below_zero_can_be_reported_and_loaded(rate):
     assert fresh.report() == original.report()
     assert fresh.report().groups[0].lr < 0
     assert_same(snapshot(resumed(fresh, original)), snapshot(fresh))
-    with pytest.raises(ValueError, match="lr=-0.01.*at least 0"):
+    with pytest.raises(ValueError, match=r"lr=-0\.01.*at least 0"):
         fresh.step()
 
 

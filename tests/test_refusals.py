@@ -125,7 +125,7 @@ def test_buffer_handles_of_an_apple_gpu_are_not_taken_for_addresses():
 
     first, second = torch.zeros(16, 16), torch.zeros(16, 16)
     MuonAdamW([muon(*map(OnAppleGpu, [first[:8], first[8:], second]))])
-    with pytest.raises(ValueError, match="parameter 0 and .*parameter 2 share memory"):
+    with pytest.raises(ValueError, match=r"parameter 0 and .*parameter 2 share memory"):
         MuonAdamW([muon(*map(OnAppleGpu, [first[:9], second, first[8:]]))])
 
 
