@@ -120,6 +120,18 @@ def test_a_copy_of_model_and_clip_works_apart(clone):
     assert same_weights(model, TinyModel())
 
 
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_the_model_alone_can_get_a_clip_of_its_own(clone):
+    model = TinyModel()
+    clip = clip_of(model)
+    other = clone(model)
+    other_clip = clip_of(other)
+    other(tokens(0))
+    assert not stacked(clip).isfinite().any()
+    assert other_clip.apply() > 0
+    assert same_weights(model, TinyModel())
+
+
 def test_frozen_layers_are_watched_but_not_changed():
     model = TinyModel()
     model.blocks[0].requires_grad_(False)

@@ -70,6 +70,8 @@ class QKClip:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        for recording in self._layers.values():
+            recording.is_watched = True
         self._listen_to_transformers()  # This may be a new process.
 
     @property

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..routing.tree import Node, read_tree
 from . import torch_attention, transformers_layouts
 from .layout import QKLayout, output_axes, outputs
-from .recording import ATTRIBUTE, Recording
+from .recording import Recording, recording_of
 from .transformers_attention import uses_attention_functions
 
 Describe = Callable[[Any], QKLayout]
@@ -48,7 +48,7 @@ def find_layers(model: nn.Module, layouts: Layouts) -> dict[nn.Module, Recording
             f"{type(model).__name__}. " + _HOW_TO_DESCRIBE.format(kind="YourAttention")
         )
     for module, recording in layers.items():
-        if hasattr(module, ATTRIBUTE):
+        if recording_of(module):
             raise ValueError(f"another QKClip watches {recording.name!r}; call its remove() first")
     return layers
 

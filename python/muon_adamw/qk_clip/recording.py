@@ -23,6 +23,11 @@ class Recording:
         weight = layout.parameters()[0]
         device = "cpu" if weight.is_meta else weight.device
         self.largest = torch.full((layout.heads,), -math.inf, dtype=torch.float32, device=device)
+        self.is_watched = True
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy of a model is not watched, unless its `QKClip` is copied with it."""
+        return vars(self) | {"is_watched": False}
 
     def add(
         self,
@@ -68,11 +73,15 @@ class Recording:
             )
 
 
+def recording_of(attention: nn.Module) -> Recording | None:
+    """The module's recording, if a `QKClip` watches it."""
+    recording: Recording | None = getattr(attention, ATTRIBUTE, None)
+    return recording if recording is not None and recording.is_watched else None
+
+
 def active_recording(attention: nn.Module) -> Recording | None:
     """The module's recording, if it is watched and this is a training pass."""
-    if attention.training and torch.is_grad_enabled():
-        return getattr(attention, ATTRIBUTE, None)
-    return None
+    return recording_of(attention) if attention.training and torch.is_grad_enabled() else None
 
 
 def record_logits(
