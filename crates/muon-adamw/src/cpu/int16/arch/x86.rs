@@ -1,5 +1,6 @@
 //! The vector operations on x86.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::{Tile, Vector};
@@ -90,7 +91,7 @@ instruction_set! {
     const LARGEST_PATCH: usize = 16;
     eight_lanes!();
     intrinsics! {
-        fn dot(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = _mm256_dpwssd_avx_epi32(sum, a, b);
+        fn dot(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = dot_256(sum, a, b);
     }
 }
 
@@ -116,9 +117,32 @@ instruction_set! {
         fn add_pairs(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi16(a, b);
         fn pair(first: __m512i, second: __m512i) -> __m512i =
             _mm512_mask_blend_epi16(0xAAAA_AAAA, first, _mm512_slli_epi32::<16>(second));
-        fn dot(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
+        fn dot(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = dot_512(sum, a, b);
     }
 }
+
+/// Declares `vpdpwssd` as a function. Given the intrinsic, LLVM splits half of a tile's into a
+/// multiplication and an addition, to hide a latency that its independent sums hide already.
+macro_rules! fused_dot {
+    ($name:ident, $feature:literal, $vector:ty, $register:ident, $instruction:literal) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sum: $vector, a: $vector, b: $vector) -> $vector {
+            // SAFETY: the feature is enabled, and the instruction touches only these registers.
+            unsafe {
+                asm!(
+                    $instruction,
+                    inout($register) sum, in($register) a, in($register) b,
+                    options(pure, nomem, nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+    };
+}
+
+fused_dot!(dot_256, "avxvnni", __m256i, ymm_reg, "{{vex}} vpdpwssd {}, {}, {}");
+fused_dot!(dot_512, "avx512vnni", __m512i, zmm_reg, "vpdpwssd {}, {}, {}");
 
 /// Works on 8 lines × 4 places at a time. Lines r and r + 4 share a register from the load on, so
 /// that no shuffle crosses its halves.
