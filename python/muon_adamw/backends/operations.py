@@ -62,7 +62,8 @@ def _compile(function: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any
 @contextmanager
 def _true_float32(device_type: str) -> Iterator[None]:
     """Suspends TF32 and bfloat16 stand-ins for float32 products, which the Gram form amplifies."""
-    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    settings = [library.matmul for library in libraries]
     before = [setting.fp32_precision for setting in settings]
     if before[device_type != "cuda"] in ("none", "ieee"):
         yield
