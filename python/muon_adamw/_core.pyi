@@ -23,7 +23,7 @@ class Geometry:
 class Options:
     """A group's checked options. Each is an attribute; types are given by name."""
 
-    def __init__(self, group: dict[str, Any]) -> None: ...
+    def __new__(cls, group: dict[str, Any]) -> Options: ...
     def __getattr__(self, name: str) -> Any: ...
     @staticmethod
     def defaults() -> list[tuple[str, Any]]: ...
@@ -42,18 +42,18 @@ class Options:
 
 @final
 class Tensors:
-    def __init__(self, tensors: list[Tensor], role: str, label: Callable[[int], str]) -> None: ...
+    def __new__(cls, tensors: list[Tensor], role: str, label: Callable[[int], str]) -> Tensors: ...
 
 @final
 class Jobs:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         options: Options,
         inputs: Tensors,
         outputs: Tensors,
         momenta: Tensors | None,
         row_moments: Tensors | None,
-    ) -> None: ...
+    ) -> Jobs: ...
 
 @final
 class Cpu:
@@ -65,9 +65,9 @@ class Cpu:
 
 @final
 class Sharding:
-    def __init__(
-        self, shape: Sequence[int], cuts: Sequence[tuple[int, int, int]], seats: Sequence[int]
-    ) -> None: ...
+    def __new__(
+        cls, shape: Sequence[int], cuts: Sequence[tuple[int, int, int]], seats: Sequence[int]
+    ) -> Sharding: ...
     def local_shape(self, rank: int) -> list[int]: ...
 
 @final
@@ -92,7 +92,7 @@ class Plan:
     lockstep_load: float
     bucket_count: int
     traffic: list[tuple[int, int]]
-    def __init__(self, given: list[tuple[Options, Sharding]], state: str) -> None: ...
+    def __new__(cls, given: list[tuple[Options, Sharding]], state: str) -> Plan: ...
     def local_tasks(self, rank: int) -> list[Task]: ...
     def buckets(self, rank: int) -> list[list[Task]]: ...
 
