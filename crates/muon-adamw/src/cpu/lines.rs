@@ -120,6 +120,8 @@ impl Lines<'_> {
         let buffer = if in_place { Vec::new() } else { vec![S::ZERO; places.len()] };
         let offsets = match self.within {
             Some(1) => Vec::new(),
+            // These differ from line to line, so `Cursor::start` fills them in.
+            _ if self.placement.rows.is_none() => vec![0; places.len()],
             _ => places.clone().map(|place| self.offset(0, place) - self.origin).collect(),
         };
         Cursor { lines: self, places, offsets, buffer }
