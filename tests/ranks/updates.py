@@ -89,8 +89,9 @@ def every_view_on_a_line_of_ranks():
 
 @on_ranks(2)
 def every_view_when_replicated_or_packed():
-    packed = _StridedShard(0, split_factor=2)
-    check_against_formulas([(mesh_of(), [Replicate()]), (mesh_of(), [packed]), (None, None)])
+    check_against_formulas([(mesh_of(), [Replicate()]), (None, None)])
+    if torch.__version__ >= "2.16":  # The `full_tensor` of 2.11 cannot gather this placement.
+        check_against_formulas([(mesh_of(), [_StridedShard(0, split_factor=2)])])
 
 
 @on_ranks(4)
