@@ -14,32 +14,62 @@ use super::threads::Threads;
 
 type Task<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// Where one owner offers tasks. Aligned so that two owners do not share a cache line.
+/// Tasks are dealt in up to this many consecutive segments. A thread always starts in the same one,
+/// so from one product to the next it meets the data that it wrote.
+const MOST_SEGMENTS: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Offer<'a> {
+    task: Task<'a>,
+    first: usize,
+    count: usize,
+    segments: usize,
+}
+
+impl Offer<'_> {
+    fn segment_start(self, segment: usize) -> usize {
+        self.first + (self.count - self.first) * segment / self.segments
+    }
+}
+
+/// The next task of a segment, on a cache line of its own.
 #[derive(Default)]
 #[repr(align(128))]
+struct Ticket(AtomicUsize);
+
+/// Where one owner offers tasks.
+#[derive(Default)]
 struct Board {
     open: AtomicBool,
-    next: AtomicUsize,
+    tickets: [Ticket; MOST_SEGMENTS],
     /// Helpers hold the read lock while they work, so the owner's write lock waits for them.
-    offer: RwLock<Option<(Task<'static>, usize)>>,
+    offer: RwLock<Option<Offer<'static>>>,
 }
 
 impl Board {
-    fn take_tasks(&self, task: Task<'_>, count: usize) {
-        let tickets = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
-        tickets.take_while(|&index| index < count).for_each(task);
+    fn take_tasks(&self, offer: Offer<'_>, home: usize) {
+        for segment in (home..home + offer.segments).map(|turn| turn % offer.segments) {
+            let tickets = std::iter::repeat_with(|| self.tickets[segment].0.fetch_add(1, Relaxed));
+            let end = offer.segment_start(segment + 1);
+            tickets.take_while(|&index| index < end).for_each(offer.task);
+        }
         self.open.store(false, Relaxed);
     }
 
-    fn replace_offer(&self, offer: Option<(Task<'static>, usize)>, first: usize) {
+    fn replace_offer(&self, offer: Option<Offer<'static>>) {
         let mut waiting = Backoff::default();
-        loop {
-            if let Ok(mut slot) = self.offer.try_write() {
-                self.next.store(first, Relaxed);
-                return *slot = offer;
+        let mut slot = loop {
+            match self.offer.try_write() {
+                Ok(slot) => break slot,
+                Err(_) => waiting.pause(),
             }
-            waiting.pause();
+        };
+        if let Some(offer) = offer {
+            for (segment, ticket) in self.tickets[..offer.segments].iter().enumerate() {
+                ticket.0.store(offer.segment_start(segment), Relaxed);
+            }
         }
+        *slot = offer;
     }
 }
 
@@ -82,17 +112,18 @@ impl Team<'_> {
         impl Drop for Withdraw<'_> {
             fn drop(&mut self) {
                 self.0.open.store(false, Relaxed);
-                self.0.replace_offer(None, 0);
+                self.0.replace_offer(None);
             }
         }
 
         let _withdraw = Withdraw(self.board);
         // SAFETY: helpers use the task only under the read lock, and `_withdraw` removes it under
         // the write lock before this function returns or unwinds.
-        let erased = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
-        self.board.replace_offer(Some((erased, count)), first);
+        let task = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
+        let offer = Offer { task, first, count, segments: self.size().min(MOST_SEGMENTS) };
+        self.board.replace_offer(Some(offer));
         self.board.open.store(true, Release);
-        self.board.take_tasks(task, count);
+        self.board.take_tasks(offer, 0);
     }
 }
 
@@ -130,9 +161,9 @@ pub(crate) fn share_out<R: Send>(
             let mut round = (0..boards.len()).map(|turn| &boards[(start + turn) % boards.len()]);
             if let Some(board) = round.find(|board| board.open.load(Acquire))
                 && let Ok(offer) = board.offer.try_read()
-                && let Some((task, count)) = *offer
+                && let Some(offer) = *offer
             {
-                guarded(&mut || board.take_tasks(task, count));
+                guarded(&mut || board.take_tasks(offer, 1 + start));
                 waiting = Backoff::default();
             } else {
                 waiting.pause();
