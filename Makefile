@@ -12,6 +12,7 @@ demo: build
 
 test: lint build
 	cargo test --workspace --release
+	cargo test -p muon-adamw  # again, with overflow checks
 	$(BIN)/pytest
 
 lint: $(VENV)/test.done

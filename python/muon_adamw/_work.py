@@ -198,7 +198,8 @@ def check_tensors(work: Work) -> None:
                 raise ValueError(
                     f"{work.label(at)}: its {name} is {_describe(found)}, but must be a dense "
                     f"{dtype} of shape {tuple(sizes)} on {device}; after moving or casting a "
-                    "model, call optimizer.load_state_dict(optimizer.state_dict())"
+                    "model, call optimizer.load_state_dict(optimizer.state_dict()), and after "
+                    "resizing a parameter, delete its entry of optimizer.state"
                 )
     if work.on_host:  # PyTorch's kernels trust a tensor to fit its storage.
         work.views(work.params, "weight")
