@@ -122,7 +122,10 @@ impl Lines<'_> {
             Some(1) => Vec::new(),
             // These differ from line to line, so `Cursor::start` fills them in.
             _ if self.placement.rows.is_none() => vec![0; places.len()],
-            _ => places.clone().map(|place| self.offset(0, place) - self.origin).collect(),
+            _ => places
+                .clone()
+                .map(|place| self.offset(0, place).wrapping_sub(self.origin))
+                .collect(),
         };
         Cursor { lines: self, places, offsets, buffer }
     }
@@ -131,7 +134,8 @@ impl Lines<'_> {
 pub(super) struct Cursor<'a, S> {
     lines: &'a Lines<'a>,
     places: Range<usize>,
-    /// Of each place from the start of its line. Empty if the places are contiguous.
+    /// Of each place from the start of its line, wrapped around if it lies before it. Empty if the
+    /// places are contiguous.
     offsets: Vec<usize>,
     /// Empty if lines are used where they lie.
     buffer: Vec<S>,
