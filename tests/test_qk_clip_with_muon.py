@@ -20,10 +20,10 @@ def optimizer_of(model, **options):
 def test_logits_grow_without_it_and_stay_bounded_with_it():
     def peaks(threshold):
         model = TinyModel()
-        optimizer = optimizer_of(model, lr=0.3)
+        optimizer = optimizer_of(model, lr=0.15)
         clip = clip_of(model, threshold).attach(optimizer)
         history = []
-        for step in range(120):
+        for step in range(300):
             optimizer.zero_grad()
             # Each sequence repeats itself, which rewards sharp attention.
             model(tokens(step, batch=16, length=6).repeat(1, 3)).backward()

@@ -190,11 +190,11 @@ def graphs(monkeypatch):
 
 
 def test_each_shape_compiles_once_however_many_there_are(graphs):
-    for _ in range(2):
-        for columns in range(2, 4 + torch._dynamo.config.recompile_limit):
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for columns in 2 * [2, 3, 4, 5, 6]:
             matrix = torch.randn(2, columns)
             assert error(zeropower(matrix, 1, compiled=True), by_svd(matrix, 1)) < 0.01
-    assert len(graphs) == 2 + torch._dynamo.config.recompile_limit
+    assert len(graphs) == 5
 
 
 def test_padding_keeps_one_compiled_shape_and_gets_no_state(device, graphs, monkeypatch):

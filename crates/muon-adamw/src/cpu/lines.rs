@@ -12,7 +12,7 @@ use crate::view::{Element, View, with_element};
 /// Hardware does not prefetch across the gaps between lines this short, such as those of one head
 /// of a weight stored (in, out).
 const SHORT_LINE: usize = 256;
-const LINES_AHEAD: usize = 4;
+const LINES_AHEAD: usize = 8;
 
 /// Which way the lines of a matrix run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,6 +17,7 @@ type Task<'a> = &'a (dyn Fn(usize) + Sync);
 /// Tasks are dealt in up to this many consecutive segments. A thread always starts in the same one,
 /// so from one product to the next it meets the data that it wrote.
 const MOST_SEGMENTS: usize = 16;
+const FEWEST_PER_SEGMENT: usize = 12;
 
 #[derive(Clone, Copy)]
 struct Offer<'a> {
@@ -120,7 +121,8 @@ impl Team<'_> {
         // SAFETY: helpers use the task only under the read lock, and `_withdraw` removes it under
         // the write lock before this function returns or unwinds.
         let task = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
-        let offer = Offer { task, first, count, segments: self.size().min(MOST_SEGMENTS) };
+        let segments = self.size().min(count / FEWEST_PER_SEGMENT).clamp(1, MOST_SEGMENTS);
+        let offer = Offer { task, first, count, segments };
         self.board.replace_offer(Some(offer));
         self.board.open.store(true, Release);
         self.board.take_tasks(offer, 0);
