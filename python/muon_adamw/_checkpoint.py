@@ -100,7 +100,7 @@ def _describe_saved(
 
 def _conform(parameter: Tensor, saved: State, options: _core.Options) -> State:
     """Copies state to the parameter's device and layout. It never passes through half precision."""
-    shapes = dict(options.state_entries(parameter.shape)) | {_core.MASTER: list(parameter.shape)}
+    shapes = state_shapes(parameter, options)
     return {
         name: copy_state(new_state(parameter, name, shapes[name]), value.detach())
         if name in shapes
