@@ -19,13 +19,31 @@ impl Axis {
 }
 
 /// The axes of a tensor, outermost first.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub struct Layout(pub SmallVec<[Axis; 4]>);
+
+impl Clone for Layout {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        Self::from_fn(self.0.len(), |at| self.0[at])
+    }
+}
 
 impl Layout {
     /// A layout from its sizes and strides.
     pub fn new(shape: &[usize], strides: &[usize]) -> Self {
         Self(shape.iter().zip(strides).map(|(&size, &stride)| Axis { size, stride }).collect())
+    }
+
+    /// A layout with `rank` axes. The usual ranks are built in registers.
+    #[inline(always)]
+    pub fn from_fn(rank: usize, axis: impl Fn(usize) -> Axis) -> Self {
+        let unused = Axis { size: 0, stride: 0 };
+        Self(match rank {
+            1 => SmallVec::from_buf_and_len([axis(0), unused, unused, unused], 1),
+            2 => SmallVec::from_buf_and_len([axis(0), axis(1), unused, unused], 2),
+            _ => (0..rank).map(axis).collect(),
+        })
     }
 
     /// The row-major layout of a shape.
@@ -40,16 +58,19 @@ impl Layout {
     }
 
     /// The size of each axis.
+    #[inline]
     pub fn shape(&self) -> SmallVec<[usize; 4]> {
         self.0.iter().map(|axis| axis.size).collect()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn elements(&self) -> usize {
         self.0.iter().fold(1, |count, axis| count.saturating_mul(axis.size))
     }
 
     /// One more than the largest offset: the room that the tensor needs.
+    #[inline]
     pub fn extent(&self) -> usize {
         if self.elements() == 0 {
             return 0;
@@ -57,8 +78,21 @@ impl Layout {
         self.0.iter().map(Axis::reach).fold(1, usize::saturating_add)
     }
 
+    /// Whether there are several elements, and they follow one another in row-major order.
+    #[inline]
+    fn is_contiguous(&self) -> bool {
+        let next = |stride: usize, axis: &Axis| {
+            (axis.stride == stride).then(|| stride.saturating_mul(axis.size))
+        };
+        self.0.iter().rev().try_fold(1, next).is_some_and(|elements| elements > 1)
+    }
+
     /// The same elements in the same order, on the fewest axes.
+    #[inline]
     pub fn merged(&self) -> Self {
+        if self.is_contiguous() {
+            return Self::from_fn(1, |_| Axis { size: self.elements(), stride: 1 });
+        }
         let mut merged = Self::default();
         for &axis in self.0.iter().filter(|axis| axis.size != 1) {
             match merged.0.last_mut() {
@@ -84,14 +118,17 @@ impl Layout {
 
     /// Whether the elements fill a stretch of memory, each once.
     pub fn is_dense(&self) -> bool {
-        matches!(self.in_memory_order().0[..], [] | [Axis { stride: 1, .. }])
+        self.is_contiguous()
+            || matches!(self.in_memory_order().0[..], [] | [Axis { stride: 1, .. }])
     }
 
     /// Whether two elements may lie at one offset, as in an expanded tensor.
+    #[inline]
     pub fn may_overlap_itself(&self) -> bool {
         // An axis is safe if its stride clears everything that the smaller strides reach.
         let long = || self.0.iter().enumerate().filter(|(_, axis)| axis.size > 1);
-        self.elements() > 0
+        !self.is_contiguous()
+            && self.elements() > 0
             && long().any(|(place, axis)| {
                 let inner = long().filter(|(at, other)| (other.stride, *at) < (axis.stride, place));
                 axis.stride <= inner.map(|(_, other)| other.reach()).fold(0, usize::saturating_add)
@@ -113,6 +150,13 @@ impl Layout {
     /// The axes of the rows and those of the columns, when the elements are read in rows of
     /// `columns`. `None` if rows end at varying places within an axis.
     pub fn split(&self, columns: usize) -> Option<(Self, Self)> {
+        if let [rows, inner] = self.0[..]
+            && inner.size == columns
+            && rows.size > 1
+            && columns > 1
+        {
+            return Some((Self::from_fn(1, |_| rows), Self::from_fn(1, |_| inner)));
+        }
         let (mut rows, mut inner, mut left) = (self.merged(), Self::default(), columns);
         while left > 1 {
             let Axis { size, stride } = rows.0.pop()?;

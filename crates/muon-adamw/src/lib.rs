@@ -14,6 +14,7 @@
 
 pub mod checkpoint;
 pub mod cpu;
+mod element;
 mod error;
 pub mod geometry;
 pub mod layout;

@@ -3,82 +3,13 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use half::{bf16, f16};
+use smallvec::SmallVec;
 
+pub use crate::element::Element;
 use crate::layout::Layout;
 use crate::options::Dtype;
 use crate::overlap::Region;
 use crate::{Error, Result};
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-/// A type that a tensor can hold: `f32`, `f64`, `half::f16` or `half::bf16`.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// Its run-time name.
-    const DTYPE: Dtype;
-    /// An integer of the same width.
-    type Bits: Copy + Ord + Default + bytemuck::Pod;
-
-    /// The bits without the sign. They sort as magnitudes do, with NaN above infinity.
-    fn magnitude_bits(self) -> Self::Bits;
-    /// Converts, rounding to nearest.
-    fn cast<E: Element>(self) -> E;
-    /// Rounds an `f32` to this type.
-    fn from_f32(value: f32) -> Self;
-    /// Rounds an `f64` to this type.
-    fn from_f64(value: f64) -> Self;
-}
-
-macro_rules! element {
-    ($type:ty, $dtype:ident, $bits:ty, $cast:ident, $from_f32:expr, $from_f64:expr) => {
-        impl sealed::Sealed for $type {}
-        impl Element for $type {
-            const DTYPE: Dtype = Dtype::$dtype;
-            type Bits = $bits;
-
-            #[inline(always)]
-            fn magnitude_bits(self) -> $bits {
-                self.to_bits() as $bits & <$bits>::MAX
-            }
-            #[inline(always)]
-            fn cast<E: Element>(self) -> E {
-                E::$cast(self.into())
-            }
-            #[inline(always)]
-            fn from_f32(value: f32) -> Self {
-                $from_f32(value)
-            }
-            #[inline(always)]
-            fn from_f64(value: f64) -> Self {
-                $from_f64(value)
-            }
-        }
-    };
-}
-
-element!(bf16, BFloat16, i16, from_f32, bf16::from_f32, bf16::from_f64);
-element!(f16, Float16, i16, from_f32, f16::from_f32, f16::from_f64);
-element!(f32, Float32, i32, from_f32, f32::from, |value| value as f32);
-element!(f64, Float64, i64, from_f64, f64::from, f64::from);
-
-/// Evaluates `$body` with `$type` as the element type that `$dtype` names.
-macro_rules! with_element {
-    ($dtype:expr, $type:ident => $body:expr) => {
-        with_element!(@match $dtype, $type, $body;
-            BFloat16 half::bf16, Float16 half::f16, Float32 f32, Float64 f64)
-    };
-    (@match $dtype:expr, $type:ident, $body:expr; $($variant:ident $element:ty),+) => {
-        match $dtype {
-            $($crate::options::Dtype::$variant => {
-                type $type = $element;
-                $body
-            })+
-        }
-    };
-}
-pub(crate) use with_element;
 
 /// A tensor that may be read.
 #[derive(Debug)]
@@ -106,6 +37,7 @@ impl<'a> View<'a> {
     ///
     /// # Safety
     /// Unless it is null, `pointer` must stay valid for reading `room` elements during `'a`.
+    #[inline(always)]
     pub unsafe fn from_raw(
         pointer: *mut u8,
         room: usize,
@@ -126,6 +58,7 @@ impl<'a> View<'a> {
 
     /// Another view for as long as this one is borrowed. A `clone` could outlive the loan that a
     /// [`ViewMut`] makes of itself.
+    #[inline(always)]
     pub fn reborrow(&self) -> View<'_> {
         View { layout: self.layout.clone(), ..*self }
     }
@@ -144,6 +77,13 @@ impl<'a> View<'a> {
     pub fn region(&self, written: bool) -> Region<'_> {
         let element_size = self.dtype.size();
         Region { address: self.pointer.addr(), element_size, layout: &self.layout, written }
+    }
+
+    /// The same values in the order of memory, without the repeats of expanded axes.
+    pub(crate) fn distinct_elements(&self) -> View<'_> {
+        let mut layout = self.layout.in_memory_order();
+        layout.0.retain(|axis| axis.stride > 0 || axis.size == 0);
+        View { layout, ..*self }
     }
 
     /// A contiguous vector as a row-major tensor with as many elements.
@@ -175,6 +115,7 @@ impl<'a> ViewMut<'a> {
     ///
     /// # Safety
     /// The view's pointer must be valid for writes during `'a`.
+    #[inline(always)]
     pub unsafe fn from_view(view: View<'a>) -> Result<Self> {
         if view.layout.may_overlap_itself() {
             let problem = "has elements that share memory, as after expand(); use a clone of it";
@@ -186,6 +127,15 @@ impl<'a> ViewMut<'a> {
     /// The same tensor, for a shorter time.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut(self.0.reborrow())
+    }
+
+    /// Reorders the axes of two tensors of one shape alike, so that the first runs through memory.
+    pub(crate) fn in_memory_order([mut first, mut second]: [Self; 2]) -> [Self; 2] {
+        let (leading, following) = (&mut first.0.layout.0, &mut second.0.layout.0);
+        let mut axes: SmallVec<[_; 4]> = leading.drain(..).zip(following.drain(..)).collect();
+        axes.sort_by_key(|(axis, _)| std::cmp::Reverse(axis.stride));
+        (*leading, *following) = axes.into_iter().unzip();
+        [first, second]
     }
 
     pub(crate) fn unflatten(self, shape: &[usize]) -> Self {

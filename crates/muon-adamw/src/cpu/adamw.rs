@@ -1,11 +1,10 @@
 //! AdamW (Loshchilov and Hutter) in one pass over memory.
 
 use std::ops::{Div, Range};
-use std::sync::{Mutex, PoisonError};
 
-use super::real::{Real, sum_of_squares, vectorized};
+use super::movement::{Meter, Movement, Total, Totals};
+use super::real::{Real, vectorized};
 use super::spans::{self, for_each_span};
-use super::store::Movement;
 use super::threads::Threads;
 use crate::options::{Dtype, Options};
 use crate::view::{View, ViewMut};
@@ -44,7 +43,7 @@ pub(crate) struct AdamWJob<'a> {
 }
 
 impl<'a> AdamWJob<'a> {
-    /// All tensors have one shape. The moments are contiguous, and of the weight's type.
+    /// All tensors have one shape.
     pub(crate) fn new(
         options: &'a Options,
         step: f64,
@@ -59,24 +58,19 @@ impl<'a> AdamWJob<'a> {
 
     /// Runs the jobs. If `measure`, returns how far each weight moved; otherwise nothing.
     pub(crate) fn run(jobs: &mut [Self], measure: bool, threads: &dyn Threads) -> Vec<Movement> {
-        let totals: Vec<Mutex<Movement>> =
-            jobs.iter().filter(|_| measure).map(|_| Mutex::default()).collect();
+        let totals = Totals::new(jobs.len(), measure);
         let sizes: Vec<usize> = jobs.iter().map(|job| job.weight.layout().elements()).collect();
         for_each_span(&sizes, threads, |index, span| {
-            let job = &jobs[index];
+            let (job, total) = (&jobs[index], totals.of(index));
             // SAFETY: spans lie within their tensors, and each is given to one task.
-            let moved = unsafe {
+            unsafe {
                 match job.weight.dtype() {
-                    Dtype::Float64 => job.step(&span, measure, f64::sqrt),
-                    _ => job.step(&span, measure, f32::sqrt),
+                    Dtype::Float64 => job.step(&span, total, f64::sqrt),
+                    _ => job.step(&span, total, f32::sqrt),
                 }
-            };
-            if let Some(total) = totals.get(index) {
-                *total.lock().unwrap_or_else(PoisonError::into_inner) += moved;
             }
         });
-        let total = |moved: Mutex<_>| moved.into_inner().unwrap_or_else(PoisonError::into_inner);
-        totals.into_iter().map(total).collect()
+        totals.finish()
     }
 
     /// # Safety
@@ -84,32 +78,33 @@ impl<'a> AdamWJob<'a> {
     unsafe fn step<S: Real + Div<Output = S>>(
         &self,
         span: &Range<usize>,
-        measure: bool,
+        total: Total<'_>,
         sqrt: impl Fn(S) -> S,
-    ) -> Movement {
-        let (mut buffer, mut moved) = (Vec::new(), Movement::default());
+    ) {
         vectorized(
             #[inline(always)]
             // SAFETY: passed on from the caller.
             || unsafe {
-                let gradient = spans::read(&self.gradient, span, &mut buffer);
-                let [first, second] = [0, 1].map(|at| spans::borrow(&self.moments[at], span));
-                let largest = self.moments.get(2).map(|view| spans::borrow(view, span));
-                spans::rewrite::<S>(
-                    &self.weight,
-                    span,
+                let gradient = spans::read(&self.gradient, span);
+                let [mut first, mut second] =
+                    [0, 1].map(|at| spans::rewrite(&self.moments[at], span));
+                let mut largest = self.moments.get(2).map(|view| spans::rewrite(view, span));
+                Meter::new(total).watch(
+                    &mut spans::rewrite(&self.weight, span),
                     #[inline(always)]
                     |weight| {
-                        let mut before = if measure { weight.to_vec() } else { Vec::new() };
-                        self.descend(weight, gradient, first, second, largest, sqrt);
-                        moved.weight_squared = sum_of_squares(&before);
-                        before.iter_mut().zip(weight).for_each(|(old, new)| *old = *new - *old);
-                        moved.change_squared = sum_of_squares(&before);
+                        self.descend(
+                            weight,
+                            &gradient,
+                            &mut first,
+                            &mut second,
+                            largest.as_deref_mut(),
+                            sqrt,
+                        )
                     },
                 );
             },
         );
-        moved
     }
 
     #[inline(always)]

@@ -164,7 +164,7 @@ impl<T: Real> Float<'_, '_, T> {
         let [alpha, beta, gamma] = factors.map(T::from_f64);
         let size = tile_size(side);
         self.team.for_each(super::triangle::count(side.div_ceil(size)), |task| {
-            let (row, column) = super::triangle::largest_first(task, side.div_ceil(size));
+            let (row, column) = super::triangle::cell(task);
             let (rows, columns) = (span(row, size, side), span(column, size, side));
             // SAFETY: each task has its own tile and its mirror image, in the spare slot.
             let mut tile = unsafe { output.tile(rows.clone(), columns.clone()) };

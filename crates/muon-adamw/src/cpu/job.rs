@@ -35,6 +35,7 @@ pub(super) fn expect(role: &str, view: &View<'_>, shape: &[usize], dtypes: &[Dty
 impl<'a> MuonJob<'a> {
     /// A whole step: accumulate `momentum`, orthogonalise, and decay and update `weight`. The
     /// weight and the state are all `f32` or all `f64`. `row_moment` goes with `normuon_beta2`.
+    #[inline(always)]
     pub fn step(
         options: &'a Options,
         weight: ViewMut<'a>,
@@ -59,6 +60,7 @@ impl<'a> MuonJob<'a> {
         Self::new(options, direction, None, row_moment, update)
     }
 
+    #[inline(always)]
     fn new(
         options: &'a Options,
         input: View<'a>,

@@ -3,11 +3,13 @@
 //! A contiguous line of the right type is used where it lies. Any other goes through a buffer.
 
 use std::ops::Range;
+use std::slice;
 
 use super::real::{Real, prefetch};
+use crate::element::{convert, with_element};
 use crate::geometry::Matrix;
 use crate::layout::{Axis, Layout};
-use crate::view::{Element, View, with_element};
+use crate::view::{Element, View};
 
 /// Hardware does not prefetch across the gaps between lines this short, such as those of one head
 /// of a weight stored (in, out).
@@ -164,17 +166,32 @@ impl<S: Real> Cursor<'_, S> {
         start
     }
 
-    /// Calls `transfer` with each buffered number and the element that it stands for.
+    /// Fills the buffer from a line.
     #[inline(always)]
-    fn pair_up<E: Element>(&mut self, line: usize, transfer: impl Fn(&mut S, *mut E)) {
+    unsafe fn gather<E: Element>(&mut self, line: usize) {
         let start = self.start::<E>(line);
-        if self.offsets.is_empty() {
-            for (place, value) in self.buffer.iter_mut().enumerate() {
-                transfer(value, start.wrapping_add(place));
+        // SAFETY: each pointer is to an element of the view.
+        unsafe {
+            if self.offsets.is_empty() {
+                convert(slice::from_raw_parts(start, self.buffer.len()), &mut self.buffer);
             }
-        } else {
             for (&offset, value) in self.offsets.iter().zip(&mut self.buffer) {
-                transfer(value, start.wrapping_add(offset));
+                *value = start.wrapping_add(offset).read().cast();
+            }
+        }
+    }
+
+    /// Writes the buffer to a line.
+    #[inline(always)]
+    unsafe fn scatter<E: Element>(&mut self, line: usize) {
+        let start = self.start::<E>(line);
+        // SAFETY: each pointer is to an element of the view that only the caller uses.
+        unsafe {
+            if self.offsets.is_empty() {
+                convert(&self.buffer, slice::from_raw_parts_mut(start, self.buffer.len()));
+            }
+            for (&offset, value) in self.offsets.iter().zip(&self.buffer) {
+                start.wrapping_add(offset).write(value.cast());
             }
         }
     }
@@ -185,12 +202,10 @@ impl<S: Real> Cursor<'_, S> {
     pub(super) unsafe fn read(&mut self, line: usize) -> &[S] {
         if self.buffer.is_empty() {
             // SAFETY: the places are contiguous elements of the view.
-            return unsafe { std::slice::from_raw_parts(self.start(line), self.places.len()) };
+            return unsafe { slice::from_raw_parts(self.start(line), self.places.len()) };
         }
-        with_element!(self.lines.placement.view.dtype(), E => {
-            // SAFETY: each pointer is to an element of the view.
-            self.pair_up::<E>(line, |value, element| *value = unsafe { element.read() }.cast());
-        });
+        // SAFETY: passed on from the caller.
+        with_element!(self.lines.placement.view.dtype(), E => unsafe { self.gather::<E>(line) });
         &self.buffer
     }
 
@@ -212,11 +227,9 @@ impl<S: Real> Cursor<'_, S> {
                 self.read(line);
             }
             let start = if in_place { self.start(line) } else { self.buffer.as_mut_ptr() };
-            change(std::slice::from_raw_parts_mut(start, self.places.len()));
+            change(slice::from_raw_parts_mut(start, self.places.len()));
             if !in_place {
-                with_element!(self.lines.placement.view.dtype(), E => {
-                    self.pair_up::<E>(line, |value, element| element.write(value.cast()));
-                });
+                with_element!(self.lines.placement.view.dtype(), E => self.scatter::<E>(line));
             }
         }
     }

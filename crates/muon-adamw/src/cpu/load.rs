@@ -3,6 +3,7 @@
 use super::job::MuonJob;
 use super::plane::Plane;
 use super::real::{Real, vectorized};
+use super::rules::Momentum;
 use super::scan::Peak;
 use super::team::Team;
 use crate::geometry::Matrix;
@@ -48,18 +49,10 @@ fn pass<S: Real, T: Real>(
     team: Team<'_>,
     rescale: Option<f64>,
 ) -> f64 {
-    let options = job.options;
     let gradients = job.lines(&job.input, matrix, plane.extent.orientation);
     let momenta =
         job.momentum.as_ref().map(|view| job.lines(view, matrix, plane.extent.orientation));
-    let sign = if options.maximize { -1.0 } else { 1.0 };
-    let rule = Rule {
-        kept: S::from_f64(if rescale.is_none() { options.momentum } else { 1.0 }),
-        added: S::from_f64(if rescale.is_none() { sign } else { 0.0 }),
-        of_gradient: S::from_f64(if options.nesterov { sign } else { 0.0 }),
-        of_momentum: S::from_f64(if options.nesterov { options.momentum } else { 1.0 }),
-        factor: S::from_f64(rescale.unwrap_or(1.0)),
-    };
+    let rule = Momentum::<S>::new(job.options, rescale);
 
     let peak = Peak::default();
     plane.for_each_patch(team, momenta.iter().chain([&gradients]), |lines, places| {
@@ -79,9 +72,9 @@ fn pass<S: Real, T: Real>(
                                 line,
                                 true,
                                 #[inline(always)]
-                                |m| largest = rule.accumulate(x, g, m, largest),
+                                |m| rule.accumulate(x, g, m, &mut largest),
                             ),
-                            None => largest = rule.copy(x, g, largest),
+                            None => rule.copy(x, g, &mut largest),
                         }
                     }
                 }
@@ -90,43 +83,4 @@ fn pass<S: Real, T: Real>(
         peak.raise::<S>(largest);
     });
     peak.get()
-}
-
-/// M ← kept·M + added·G, then X ← factor·(of_gradient·G + of_momentum·M). Every option is a
-/// number here, because a branch in these loops would stop them from vectorising well.
-#[derive(Clone, Copy)]
-struct Rule<S> {
-    kept: S,
-    added: S,
-    of_gradient: S,
-    of_momentum: S,
-    factor: S,
-}
-
-impl<S: Real> Rule<S> {
-    #[inline(always)]
-    fn accumulate<T: Real>(
-        self,
-        x: &mut [T],
-        g: &[S],
-        m: &mut [S],
-        mut largest: S::Bits,
-    ) -> S::Bits {
-        for ((x, &g), m) in x.iter_mut().zip(g).zip(m) {
-            *m = self.kept * *m + self.added * g;
-            let direction = self.of_gradient * g + self.of_momentum * *m;
-            largest = largest.max(direction.magnitude_bits());
-            *x = (self.factor * direction).cast();
-        }
-        largest
-    }
-
-    #[inline(always)]
-    fn copy<T: Real>(self, x: &mut [T], direction: &[S], mut largest: S::Bits) -> S::Bits {
-        for (x, &direction) in x.iter_mut().zip(direction) {
-            largest = largest.max(direction.magnitude_bits());
-            *x = (self.factor * direction).cast();
-        }
-        largest
-    }
 }

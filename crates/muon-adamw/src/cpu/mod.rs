@@ -10,41 +10,42 @@ mod int16;
 mod job;
 mod lines;
 mod load;
-pub(crate) mod masters;
+mod masters;
+mod movement;
 mod normuon;
 mod plane;
 pub(crate) mod real;
 mod route;
+mod rules;
 mod scan;
 mod scratch;
+mod sharing;
 mod spans;
 mod store;
-pub(crate) mod team;
+mod team;
 mod threads;
 mod triangle;
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
 
 pub use adamw::AdamWFactors;
 pub use ends::{accumulate, apply};
 pub use int16::InstructionSet;
 pub use job::MuonJob;
+pub use masters::Mastered;
+pub use movement::Movement;
 pub use normuon::NORMUON_EPS;
+#[doc(hidden)]
+pub use real::prefetch;
 pub use scan::peaks;
-pub use store::Movement;
 pub use threads::{Pool, Threads};
 
 use self::int16::Kernel;
+use self::movement::Totals;
 use self::route::{Item, Route};
 use self::scratch::Arena;
 use crate::plan::Limits;
 use crate::{Error, Result};
-
-/// Less work than this is done before other threads could wake.
-const FEWEST_SHARED_OPERATIONS: f64 = 2e6;
-/// What a matrix costs whatever its size, in operations.
-const OPERATIONS_PER_MATRIX: f64 = 2e5;
 
 /// The back end. It keeps its scratch memory from one run to the next.
 #[derive(Debug)]
@@ -91,14 +92,10 @@ impl Cpu {
         measure: bool,
         threads: &dyn Threads,
     ) -> Result<Vec<Movement>> {
-        let movements: Vec<Mutex<Movement>> =
-            jobs.iter().filter(|_| measure).map(|_| Mutex::default()).collect();
-        let Some(Schedule { routes, items, limits }) = self.schedule(jobs, &movements)? else {
+        let totals = Totals::new(jobs.len(), measure);
+        let Some(Schedule { routes, items, limits }) = self.schedule(jobs, &totals)? else {
             return Ok(Vec::new());
         };
-        let operations: f64 =
-            items.iter().map(|&(route, _)| routes[route].operations + OPERATIONS_PER_MATRIX).sum();
-        let threads = if operations < FEWEST_SHARED_OPERATIONS { &Pool::new(1) } else { threads };
 
         // A wave is a stretch of matrices of which equally many fit at once.
         let bytes = |&(route, _): &(usize, Item<'_>)| routes[route].scratch_bytes;
@@ -111,19 +108,19 @@ impl Cpu {
         let arena = self.arena.reserve(needed, limits.bytes)?;
         for (wave, owners, bytes) in waves {
             let lanes = arena.chunks_mut(bytes).take(owners).collect();
-            team::share_out(threads, lanes, wave.len(), |index, scratch, team| {
+            let costs: Vec<f64> = wave.iter().map(|&(route, _)| routes[route].cost).collect();
+            sharing::share_out(threads, lanes, &costs, |index, scratch, team| {
                 let (route, item) = &wave[index];
                 routes[*route].run(item, scratch, team);
             });
         }
-        let total = |moved: &Mutex<Movement>| *moved.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(movements.iter().map(total).collect())
+        Ok(totals.finish())
     }
 
     fn schedule<'a>(
         &self,
         jobs: &'a [MuonJob<'a>],
-        movements: &'a [Mutex<Movement>],
+        totals: &'a Totals,
     ) -> Result<Option<Schedule<'a>>> {
         let (mut routes, mut items, mut known) = (Vec::new(), Vec::new(), HashMap::new());
         let mut previous = None;
@@ -139,7 +136,7 @@ impl Cpu {
                     job.options.check()?;
                     routes.push(Route::new(job.options, matrix, self.kernel));
                 }
-                items.push((route, Item { job, matrix, movement: movements.get(index) }));
+                items.push((route, Item { job, matrix, total: totals.of(index) }));
             }
         }
         items.sort_by_key(|&(route, _)| std::cmp::Reverse(routes[route].scratch_bytes));

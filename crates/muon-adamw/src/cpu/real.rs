@@ -31,7 +31,7 @@ pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
 
 /// Hints that `count` elements will soon be read. They need not exist.
 #[inline(always)]
-pub(super) fn prefetch<E>(start: *const E, count: usize) {
+pub fn prefetch<E>(start: *const E, count: usize) {
     for offset in (0..count * size_of::<E>()).step_by(64) {
         let line = start.cast::<i8>().wrapping_add(offset);
         #[cfg(target_arch = "x86_64")]

@@ -1,14 +1,13 @@
 //! Takes one matrix through the three phases of a step, on the engine that suits it.
 
-use std::sync::Mutex;
-
 use super::int16::{self, Kernel};
 use super::job::MuonJob;
 use super::lines::{Orientation, Placement};
+use super::movement::Total;
 use super::plane::{Extent, Plane};
 use super::real::Real;
 use super::scratch::{Buffer, bytes_for};
-use super::store::{Movement, store};
+use super::store::store;
 use super::team::Team;
 use super::{float, load, normuon};
 use crate::geometry::Matrix;
@@ -17,6 +16,9 @@ use crate::recipe::{Arithmetic, Recipe, allows_sixteen_bits};
 
 /// Thinner matrices would be mostly padding in the int16 kernels.
 const THINNEST_INT16: usize = 5;
+/// What the work around the products costs, as measured in operations of the tile loop.
+const OPERATIONS_PER_MATRIX: f64 = 5e5;
+const OPERATIONS_PER_ENTRY: f64 = 250.0;
 
 #[derive(Clone, Copy)]
 enum Numbers {
@@ -30,14 +32,15 @@ pub(super) struct Route {
     numbers: Numbers,
     recipe: Recipe,
     pub scratch_bytes: usize,
-    pub operations: f64,
+    /// The time for one matrix, counted in operations of the tile loop.
+    pub cost: f64,
 }
 
 /// One matrix of one job.
 pub(super) struct Item<'a> {
     pub job: &'a MuonJob<'a>,
     pub matrix: Matrix,
-    pub movement: Option<&'a Mutex<Movement>>,
+    pub total: Total<'a>,
 }
 
 impl Route {
@@ -66,10 +69,17 @@ impl Route {
             ),
         };
         let recipe = Recipe::new(options, arithmetic, short, long);
-        Self { numbers, scratch_bytes, operations: recipe.operations(short, long), recipe }
+        let around_products = OPERATIONS_PER_MATRIX + OPERATIONS_PER_ENTRY * (short * long) as f64;
+        Self {
+            numbers,
+            scratch_bytes,
+            cost: recipe.operations(short, long) + around_products,
+            recipe,
+        }
     }
 
     pub(super) fn run(&self, item: &Item<'_>, scratch: &mut [u8], team: Team<'_>) {
+        let team = team.for_entries(item.matrix.rows * item.matrix.columns);
         match self.numbers {
             Numbers::Int16(kernel) => {
                 phases(item, int16::PANEL, scratch, team, |plane, prescale, scratch| {
@@ -92,7 +102,7 @@ impl Route {
 }
 
 fn phases<'a, T: Real>(
-    &Item { job, matrix, movement }: &Item<'_>,
+    &Item { job, matrix, total }: &Item<'_>,
     padding: usize,
     mut scratch: &'a mut [u8],
     team: Team<'_>,
@@ -112,5 +122,5 @@ fn phases<'a, T: Real>(
     if let (Some(moment), Some(beta)) = (&job.row_moment, job.options.normuon_beta2) {
         normuon::normalize_rows(matrix, plane, gain, moment, beta, team);
     }
-    store(job, matrix, plane, gain, movement, team);
+    store(job, matrix, plane, gain, total, team);
 }

@@ -2,18 +2,23 @@
 //!
 //! A contiguous span of the right type is used where it lies. Any other goes through a buffer.
 
-use std::ops::Range;
+use std::borrow::Cow;
+use std::ops::{Deref, DerefMut, Range};
+use std::slice;
 
-use super::real::Real;
-use super::team::share_out;
-use super::threads::{Pool, Threads};
+use super::plane::span;
+use super::real::{Real, vectorized};
+use super::sharing::share_out;
+use super::threads::Threads;
+use crate::element::{convert, with_element};
 use crate::layout::Axis;
-use crate::view::{Element, View, ViewMut, with_element};
+use crate::view::{Element, View, ViewMut};
 
 /// Long enough for the prefetchers, and short enough that its buffers stay in the L2 cache.
 const SPAN_ELEMENTS: usize = 1 << 14;
-/// Fewer elements than this are done before other threads could wake.
-const FEWEST_SHARED_ELEMENTS: usize = 1 << 16;
+/// The time of a pass over memory, counted in operations of the tile loop.
+const OPERATIONS_PER_TENSOR: f64 = 1e4;
+const OPERATIONS_PER_ELEMENT: f64 = 30.0;
 
 /// Calls `work(tensor, span)` once for each span of each tensor, given their element counts.
 pub(super) fn for_each_span(
@@ -21,13 +26,13 @@ pub(super) fn for_each_span(
     threads: &dyn Threads,
     work: impl Fn(usize, Range<usize>) + Sync,
 ) {
-    let total: usize = sizes.iter().sum();
-    let threads = if total < FEWEST_SHARED_ELEMENTS { &Pool::new(1) } else { threads };
-    share_out(threads, vec![(); threads.count()], sizes.len(), |tensor, (), team| {
-        let size = sizes[tensor];
-        team.for_each(size.div_ceil(SPAN_ELEMENTS), |task| {
-            work(tensor, task * SPAN_ELEMENTS..size.min((task + 1) * SPAN_ELEMENTS));
-        });
+    let costs: Vec<f64> = sizes
+        .iter()
+        .map(|&size| OPERATIONS_PER_TENSOR + OPERATIONS_PER_ELEMENT * size as f64)
+        .collect();
+    share_out(threads, vec![(); threads.count()], &costs, |tensor, (), team| {
+        let spans = sizes[tensor].div_ceil(SPAN_ELEMENTS);
+        team.for_each(spans, |task| work(tensor, span(task, SPAN_ELEMENTS, sizes[tensor])));
     });
 }
 
@@ -40,25 +45,48 @@ fn in_place<S: Real>(view: &View<'_>, span: &Range<usize>) -> Option<*mut [S]> {
     })
 }
 
-/// Calls `transfer` with each value of `buffer` and the element that it stands for.
+/// Cuts a span into runs of evenly spaced elements: the places of each within the span, a pointer
+/// to its first element, and its stride.
 #[inline(always)]
-fn pair_up<S, E: Element>(
+pub(super) fn runs<E: Element>(
     view: &View<'_>,
-    mut first: usize,
-    mut buffer: &mut [S],
-    transfer: impl Fn(&mut S, *mut E),
-) {
-    let layout = view.layout().merged();
+    span: &Range<usize>,
+) -> impl Iterator<Item = (Range<usize>, *mut E, usize)> {
+    let (layout, origin, mut left) = (view.layout().merged(), span.start, span.clone());
     let line = layout.0.last().copied().unwrap_or(Axis { size: 1, stride: 1 });
-    while !buffer.is_empty() {
-        let (run, rest) = buffer.split_at_mut(buffer.len().min(line.size - first % line.size));
+    std::iter::from_fn(move || {
+        let first = left.next()?;
+        left.start = left.end.min(left.start.next_multiple_of(line.size));
         let start = view.pointer::<E>().wrapping_add(layout.offset(first));
-        let places = run.iter_mut().enumerate();
-        match line.stride {
-            1 => places.for_each(|(at, value)| transfer(value, start.wrapping_add(at))),
-            step => places.for_each(|(at, value)| transfer(value, start.wrapping_add(at * step))),
+        Some((first - origin..left.start - origin, start, line.stride))
+    })
+}
+
+#[inline(always)]
+unsafe fn gather<E: Element, S: Real>(view: &View<'_>, span: &Range<usize>, values: &mut [S]) {
+    for (places, start, stride) in runs::<E>(view, span) {
+        let run = &mut values[places];
+        // SAFETY: a run is made of elements of the view.
+        unsafe {
+            match stride {
+                1 => convert(slice::from_raw_parts(start, run.len()), run),
+                _ => (0..run.len()).for_each(|at| run[at] = start.add(at * stride).read().cast()),
+            }
         }
-        (first, buffer) = (first + run.len(), rest);
+    }
+}
+
+#[inline(always)]
+unsafe fn scatter<E: Element, S: Real>(view: &ViewMut<'_>, span: &Range<usize>, values: &[S]) {
+    for (places, start, stride) in runs::<E>(view, span) {
+        let run = &values[places];
+        // SAFETY: a run is made of elements of a writable view that only the caller uses.
+        unsafe {
+            match stride {
+                1 => convert(run, slice::from_raw_parts_mut(start, run.len())),
+                _ => (0..run.len()).for_each(|at| start.add(at * stride).write(run[at].cast())),
+            }
+        }
     }
 }
 
@@ -67,54 +95,84 @@ fn pair_up<S, E: Element>(
 /// # Safety
 /// The span must lie within the tensor, and nothing may write to it while the result lives.
 #[inline(always)]
-pub(super) unsafe fn read<'a, S: Real>(
-    view: &'a View<'_>,
-    span: &Range<usize>,
-    buffer: &'a mut Vec<S>,
-) -> &'a [S] {
+pub(super) unsafe fn read<'a, S: Real>(view: &'a View<'_>, span: &Range<usize>) -> Cow<'a, [S]> {
     if let Some(values) = in_place(view, span) {
         // SAFETY: these are elements of the view.
-        return unsafe { &*values };
+        return Cow::Borrowed(unsafe { &*values });
     }
-    buffer.resize(span.len(), S::ZERO);
-    with_element!(view.dtype(), E => {
-        // SAFETY: each pointer is to an element of the view.
-        pair_up::<S, E>(view, span.start, buffer, |to, from| *to = unsafe { from.read() }.cast());
-    });
-    buffer
+    let mut buffer = vec![S::ZERO; span.len()];
+    // SAFETY: passed on from the caller.
+    with_element!(view.dtype(), E => unsafe { gather::<E, S>(view, span, &mut buffer) });
+    Cow::Owned(buffer)
 }
 
-/// Lets `change` rewrite the values of a span.
+/// Sets the span that starts at `first` to `values`.
 ///
 /// # Safety
 /// The span must lie within the tensor, and nothing else may use it during the call.
-#[inline(always)]
-pub(super) unsafe fn rewrite<S: Real>(
-    view: &ViewMut<'_>,
-    span: &Range<usize>,
-    change: impl FnOnce(&mut [S]),
-) {
-    let mut buffer = Vec::new();
-    // SAFETY: the pointers are to elements of a writable view that only this call uses.
-    unsafe {
-        let place = in_place::<S>(view, span);
-        if place.is_none() {
-            read(view, span, &mut buffer);
-        }
-        change(place.map_or(&mut buffer[..], |values| &mut *values));
-        with_element!(view.dtype(), E => {
-            pair_up::<S, E>(view, span.start, &mut buffer, |from, to| to.write(from.cast()));
-        });
-    }
+pub(super) unsafe fn write<S: Real>(view: &ViewMut<'_>, first: usize, values: &[S]) {
+    let span = &(first..first + values.len());
+    vectorized(
+        #[inline(always)]
+        // SAFETY: passed on from the caller.
+        || with_element!(view.dtype(), E => unsafe { scatter::<E, S>(view, span, values) }),
+    );
 }
 
-/// A span of a contiguous tensor of type `S`.
+/// The values of a span, to be changed. They are in the tensor once the result is dropped.
 ///
 /// # Safety
 /// The span must lie within the tensor, and nothing else may use it while the result lives.
 #[inline(always)]
-pub(super) unsafe fn borrow<'a, S: Real>(view: &ViewMut<'a>, span: &Range<usize>) -> &'a mut [S] {
-    let values = in_place(view, span).expect("state is contiguous and of the working type");
+pub(super) unsafe fn rewrite<'a, S: Real>(
+    view: &'a ViewMut<'a>,
+    span: &Range<usize>,
+) -> Rewritten<'a, S> {
     // SAFETY: these are elements of a writable view that only the caller uses.
-    unsafe { &mut *values }
+    unsafe {
+        match in_place(view, span) {
+            Some(values) => Rewritten::InPlace(&mut *values),
+            None => Rewritten::Buffered {
+                view,
+                first: span.start,
+                buffer: read(view, span).into_owned(),
+            },
+        }
+    }
+}
+
+pub(super) enum Rewritten<'a, S: Real> {
+    InPlace(&'a mut [S]),
+    Buffered { view: &'a ViewMut<'a>, first: usize, buffer: Vec<S> },
+}
+
+impl<S: Real> Deref for Rewritten<'_, S> {
+    type Target = [S];
+
+    #[inline(always)]
+    fn deref(&self) -> &[S] {
+        match self {
+            Self::InPlace(values) => values,
+            Self::Buffered { buffer, .. } => buffer,
+        }
+    }
+}
+
+impl<S: Real> DerefMut for Rewritten<'_, S> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [S] {
+        match self {
+            Self::InPlace(values) => values,
+            Self::Buffered { buffer, .. } => buffer,
+        }
+    }
+}
+
+impl<S: Real> Drop for Rewritten<'_, S> {
+    fn drop(&mut self) {
+        if let Self::Buffered { view, first, buffer } = self {
+            // SAFETY: this is the span that `rewrite` was given.
+            unsafe { write(view, *first, buffer) }
+        }
+    }
 }

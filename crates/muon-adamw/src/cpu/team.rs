@@ -1,77 +1,23 @@
-//! Shares work among threads without estimating it.
+//! Splits one item, such as a matrix, between its owner thread and idle threads.
 //!
-//! Each *owner* thread takes whole items (matrices), one after another, so that an item stays in
-//! one core's cache. Threads with no item left become *helpers*: they take tasks from whichever
-//! owner has some. So one large matrix, or the last of many, is split over all threads.
+//! The owner deals the tasks of a phase onto its members' desks, in consecutive stretches. A member
+//! always gets the same stretch, so from one product to the next it meets the data that it wrote.
+//! Whoever is done takes tasks from the far end of the others' desks. Idle threads watch only their
+//! own desk, so they cost the busy ones nothing, however many there are.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, PoisonError, RwLock};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::threads::Threads;
+/// With less of a matrix than this, a thread spends longer fetching the others' results than
+/// computing its own.
+const FEWEST_ENTRIES_PER_THREAD: usize = 8192;
 
-type Task<'a> = &'a (dyn Fn(usize) + Sync);
-
-/// Tasks are dealt in up to this many consecutive segments. A thread always starts in the same one,
-/// so from one product to the next it meets the data that it wrote.
-const MOST_SEGMENTS: usize = 16;
-const FEWEST_PER_SEGMENT: usize = 12;
-
-#[derive(Clone, Copy)]
-struct Offer<'a> {
-    task: Task<'a>,
-    first: usize,
-    count: usize,
-    segments: usize,
-}
-
-impl Offer<'_> {
-    fn segment_start(self, segment: usize) -> usize {
-        self.first + (self.count - self.first) * segment / self.segments
-    }
-}
-
-/// The next task of a segment, on a cache line of its own.
-#[derive(Default)]
-#[repr(align(128))]
-struct Ticket(AtomicUsize);
-
-/// Where one owner offers tasks.
-#[derive(Default)]
-struct Board {
-    open: AtomicBool,
-    tickets: [Ticket; MOST_SEGMENTS],
-    /// Helpers hold the read lock while they work, so the owner's write lock waits for them.
-    offer: RwLock<Option<Offer<'static>>>,
-}
-
-impl Board {
-    fn take_tasks(&self, offer: Offer<'_>, home: usize) {
-        for segment in (home..home + offer.segments).map(|turn| turn % offer.segments) {
-            let tickets = std::iter::repeat_with(|| self.tickets[segment].0.fetch_add(1, Relaxed));
-            let end = offer.segment_start(segment + 1);
-            tickets.take_while(|&index| index < end).for_each(offer.task);
-        }
-        self.open.store(false, Relaxed);
-    }
-
-    fn replace_offer(&self, offer: Option<Offer<'static>>) {
-        let mut waiting = Backoff::default();
-        let mut slot = loop {
-            match self.offer.try_write() {
-                Ok(slot) => break slot,
-                Err(_) => waiting.pause(),
-            }
-        };
-        if let Some(offer) = offer {
-            for (segment, ticket) in self.tickets[..offer.segments].iter().enumerate() {
-                ticket.0.store(offer.segment_start(segment), Relaxed);
-            }
-        }
-        *slot = offer;
-    }
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Waits are short, so sleeping would cost more than it saves. Yielding serves surplus threads.
@@ -81,128 +27,201 @@ struct Backoff(u32);
 impl Backoff {
     fn pause(&mut self) {
         self.0 = self.0.saturating_add(1);
-        if self.0 < 128 { std::hint::spin_loop() } else { std::thread::yield_now() }
+        if self.0 < 512 { std::hint::spin_loop() } else { std::thread::yield_now() }
+    }
+}
+
+/// Tasks that are all done before their owner goes on.
+struct Phase<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    desks: &'a [&'a Desk],
+    unfinished: AtomicUsize,
+}
+
+/// One thread's tasks, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Desk {
+    /// The start of their range in the low half, and its end in the high half.
+    tasks: AtomicU64,
+    phase: AtomicPtr<Phase<'static>>,
+}
+
+impl Desk {
+    const MOST_TASKS: usize = u32::MAX as usize;
+
+    fn deal(&self, phase: &Phase<'_>, tasks: Range<usize>) {
+        self.phase.store(std::ptr::from_ref(phase).cast_mut().cast(), Relaxed);
+        self.tasks.store((tasks.end as u64) << 32 | tasks.start as u64, Release);
+    }
+
+    fn take(&self, from_front: bool) -> Option<usize> {
+        let range = |tasks: u64| tasks as u32 as usize..(tasks >> 32) as usize;
+        let shorten = |tasks: u64| {
+            (!range(tasks).is_empty())
+                .then(|| if from_front { tasks + 1 } else { tasks - (1 << 32) })
+        };
+        let before = range(self.tasks.fetch_update(Acquire, Relaxed, shorten).ok()?);
+        Some(if from_front { before.start } else { before.end - 1 })
+    }
+
+    /// Works on the phase that this desk was dealt, until no desk has a task of it left.
+    /// Returns whether this desk had one.
+    fn work(&self, staff: &Staff<'_>) -> bool {
+        let Some(first) = self.take(true) else { return false };
+        // SAFETY: the owner keeps a phase, and its desks, until every task of it is reported done.
+        // This thread has taken one, and reports last of all.
+        let phase = unsafe { &*self.phase.load(Relaxed) };
+        let mut done = 0;
+        let mut run = |index| {
+            staff.guard(|| (phase.task)(index));
+            done += 1;
+        };
+        run(first);
+        let seat = phase.desks.iter().position(|desk| std::ptr::eq(*desk, self)).unwrap_or(0);
+        for (turn, desk) in phase.desks[seat..].iter().chain(&phase.desks[..seat]).enumerate() {
+            std::iter::from_fn(|| desk.take(turn == 0)).for_each(&mut run);
+        }
+        phase.unfinished.fetch_sub(done, Release);
+        true
+    }
+}
+
+/// What the threads of one run share.
+#[derive(Default)]
+pub(super) struct Staff<'a> {
+    threads: usize,
+    /// The threads that are still working through items.
+    pub owners: AtomicUsize,
+    idle: Mutex<Vec<&'a Desk>>,
+    idle_count: AtomicUsize,
+    pub panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl<'a> Staff<'a> {
+    pub(super) fn new(threads: usize) -> Self {
+        Self { threads, ..Self::default() }
+    }
+
+    /// Keeps a panic for the caller of the run. Unwinding would leave other threads waiting.
+    pub(super) fn guard(&self, body: impl FnOnce()) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(body)) {
+            *lock(&self.panic) = Some(payload);
+        }
+    }
+
+    /// Lends this desk's thread to the owners, until they have all finished.
+    pub(super) fn help(&self, desk: &'a Desk) {
+        self.change_idle(|idle| idle.push(desk));
+        let mut waiting = Backoff::default();
+        while self.owners.load(Relaxed) > 0 {
+            if desk.work(self) { waiting = Backoff::default() } else { waiting.pause() }
+        }
+    }
+
+    fn change_idle(&self, change: impl FnOnce(&mut Vec<&'a Desk>)) {
+        let mut idle = lock(&self.idle);
+        change(&mut idle);
+        self.idle_count.store(idle.len(), Relaxed);
+    }
+}
+
+/// An owner, and the idle threads that it has taken on for its current item.
+pub(super) struct Members<'a> {
+    staff: &'a Staff<'a>,
+    /// The owner's comes first.
+    desks: Mutex<Vec<&'a Desk>>,
+    count: AtomicUsize,
+}
+
+impl<'a> Members<'a> {
+    pub(super) fn new(staff: &'a Staff<'a>, owner: &'a Desk) -> Self {
+        Self { staff, desks: Mutex::new(vec![owner]), count: AtomicUsize::new(1) }
+    }
+
+    pub(super) fn team(&self) -> Team<'_> {
+        Team { members: self, most: usize::MAX }
+    }
+
+    pub(super) fn dismiss(&self) {
+        if self.count.load(Relaxed) > 1 {
+            self.staff.change_idle(|idle| idle.extend(lock(&self.desks).drain(1..).rev()));
+            self.count.store(1, Relaxed);
+        }
+    }
+}
+
+/// Hides the lifetime of the desks from the users of a [`Team`].
+trait Share: Sync {
+    /// Takes on idle threads, within a fair share of all, and returns how many of `wanted` it has.
+    fn recruit(&self, wanted: usize) -> usize;
+    fn share(&self, size: usize, tasks: Range<usize>, task: &(dyn Fn(usize) + Sync));
+}
+
+impl Share for Members<'_> {
+    fn recruit(&self, wanted: usize) -> usize {
+        let (staff, count) = (self.staff, self.count.load(Relaxed));
+        if count < wanted && staff.idle_count.load(Relaxed) > 0 {
+            let fair = staff.threads.div_ceil(staff.owners.load(Relaxed).max(1));
+            if let more @ 1.. = wanted.min(fair).saturating_sub(count) {
+                let mut desks = lock(&self.desks);
+                staff
+                    .change_idle(|idle| desks.extend(std::iter::from_fn(|| idle.pop()).take(more)));
+                self.count.store(desks.len(), Relaxed);
+            }
+        }
+        wanted.min(self.count.load(Relaxed))
+    }
+
+    fn share(&self, size: usize, tasks: Range<usize>, task: &(dyn Fn(usize) + Sync)) {
+        let desks = &lock(&self.desks)[..size];
+        let phase = Phase { task, desks, unfinished: AtomicUsize::new(tasks.len()) };
+        let start = |seat: usize| tasks.start + (tasks.len() * seat).div_ceil(size);
+        for (seat, desk) in desks.iter().enumerate() {
+            desk.deal(&phase, start(seat)..start(seat + 1));
+        }
+        desks[0].work(self.staff);
+        let mut waiting = Backoff::default();
+        while phase.unfinished.load(Acquire) > 0 {
+            waiting.pause();
+        }
     }
 }
 
 /// An owner's way to split its item.
 #[derive(Clone, Copy)]
-pub(crate) struct Team<'a> {
-    board: &'a Board,
-    helpers: &'a AtomicUsize,
+pub(super) struct Team<'a> {
+    members: &'a dyn Share,
+    most: usize,
 }
 
 impl Team<'_> {
-    /// The threads that could work on this item now.
-    pub(crate) fn size(self) -> usize {
-        1 + self.helpers.load(Relaxed)
+    /// The same team, for work that more than this many threads would only slow down.
+    pub(super) fn at_most(self, threads: usize) -> Self {
+        Self { most: threads.clamp(1, self.most), ..self }
+    }
+
+    /// The same team, for products on a matrix of this many entries.
+    pub(super) fn for_entries(self, entries: usize) -> Self {
+        self.at_most(entries / FEWEST_ENTRIES_PER_THREAD)
+    }
+
+    /// How many threads would work on `tasks` tasks now.
+    pub(super) fn size_for(self, tasks: usize) -> usize {
+        match self.most.min(tasks) {
+            ..=1 => 1,
+            wanted => self.members.recruit(wanted),
+        }
     }
 
     /// Calls `task` once for each index below `count`, in any order and on any threads.
-    pub(crate) fn for_each(self, count: usize, task: impl Fn(usize) + Sync) {
+    pub(super) fn for_each(self, count: usize, task: impl Fn(usize) + Sync) {
         for index in 0..count {
-            if index + 1 < count && self.size() > 1 {
-                return self.share(index, count, &task);
+            let size = self.size_for(count - index);
+            if size > 1 && count <= Desk::MOST_TASKS {
+                return self.members.share(size, index..count, &task);
             }
             task(index);
         }
-    }
-
-    fn share(self, first: usize, count: usize, task: Task<'_>) {
-        struct Withdraw<'a>(&'a Board);
-        impl Drop for Withdraw<'_> {
-            fn drop(&mut self) {
-                self.0.open.store(false, Relaxed);
-                self.0.replace_offer(None);
-            }
-        }
-
-        let _withdraw = Withdraw(self.board);
-        // SAFETY: helpers use the task only under the read lock, and `_withdraw` removes it under
-        // the write lock before this function returns or unwinds.
-        let task = unsafe { std::mem::transmute::<Task<'_>, Task<'static>>(task) };
-        let segments = self.size().min(count / FEWEST_PER_SEGMENT).clamp(1, MOST_SEGMENTS);
-        let offer = Offer { task, first, count, segments };
-        self.board.replace_offer(Some(offer));
-        self.board.open.store(true, Release);
-        self.board.take_tasks(offer, 0);
-    }
-}
-
-/// Calls `work(item, resource, team)` for each item below `items`, starting them in order. There
-/// is one owner for each resource.
-pub(crate) fn share_out<R: Send>(
-    threads: &dyn Threads,
-    resources: Vec<R>,
-    items: usize,
-    work: impl Fn(usize, &mut R, Team<'_>) + Sync,
-) {
-    let boards: Vec<Board> = resources.iter().map(|_| Board::default()).collect();
-    let seats = Mutex::new(resources.into_iter().zip(&boards));
-    let [next_item, finished, helpers] = [0; 3].map(AtomicUsize::new);
-    let panic: Mutex<Option<Box<dyn Any + Send>>> = Mutex::new(None);
-    let guarded = |body: &mut dyn FnMut()| {
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(body)) {
-            *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
-        }
-    };
-
-    threads.run(&|| {
-        let seat = seats.lock().unwrap_or_else(PoisonError::into_inner).next();
-        if let Some((mut resource, board)) = seat {
-            let tickets = std::iter::repeat_with(|| next_item.fetch_add(1, Relaxed));
-            for item in tickets.take_while(|&item| item < items) {
-                guarded(&mut || work(item, &mut resource, Team { board, helpers: &helpers }));
-                finished.fetch_add(1, Release);
-            }
-        }
-        // Helpers start at different boards, to spread over the owners.
-        let start = helpers.fetch_add(1, Relaxed);
-        let mut waiting = Backoff::default();
-        while finished.load(Acquire) < items {
-            let mut round = (0..boards.len()).map(|turn| &boards[(start + turn) % boards.len()]);
-            if let Some(board) = round.find(|board| board.open.load(Acquire))
-                && let Ok(offer) = board.offer.try_read()
-                && let Some(offer) = *offer
-            {
-                guarded(&mut || board.take_tasks(offer, 1 + start));
-                waiting = Backoff::default();
-            } else {
-                waiting.pause();
-            }
-        }
-    });
-    if let Some(payload) = panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-        resume_unwind(payload);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::cpu::Pool;
-
-    #[test]
-    fn every_task_has_run_once_when_its_phase_ends() {
-        for (threads, owners) in [(1, 3), (2, 1), (9, 2), (9, 9)] {
-            share_out(&Pool::new(threads), vec![(); owners], 7, |_, (), team| {
-                let runs: Vec<AtomicUsize> = (0..50).map(|_| AtomicUsize::new(0)).collect();
-                for phase in 1..=20 {
-                    team.for_each(runs.len(), |task| {
-                        std::thread::yield_now();
-                        runs[task].fetch_add(1, Relaxed);
-                    });
-                    assert!(runs.iter().all(|count| count.load(Relaxed) == phase));
-                }
-            });
-        }
-    }
-
-    #[test]
-    #[should_panic(expected = "task 5")]
-    fn a_panic_reaches_the_caller_instead_of_hanging_the_team() {
-        share_out(&Pool::new(4), vec![()], 3, |_, (), team| {
-            team.for_each(9, |task| assert!(task != 5, "task 5"));
-        });
     }
 }

@@ -6,8 +6,7 @@ use super::ledger::Ledger;
 use super::state::{Buffer, State};
 use super::update::{Active, Update};
 use crate::cpu::adamw::AdamWJob;
-use crate::cpu::masters::{self, Mastered};
-use crate::cpu::{self, Cpu, InstructionSet, Movement, MuonJob, Pool};
+use crate::cpu::{self, Cpu, InstructionSet, Mastered, Movement, MuonJob, Pool};
 use crate::options::{Algorithm, Backend};
 use crate::state::{ADAMW_MOMENTS, MASTER, MOMENTUM, ROW_MOMENT};
 use crate::{Error, Result};
@@ -62,9 +61,9 @@ impl Host {
             let zeros = |_: &str, shape: &[usize]| Ok(Buffer::zeros(shape, dtype));
             self.states[number].complete(&ledger.state_shapes(number)?, zeros)?;
         }
-        masters::take_outside_writes(&mut mastered(&mut self.states, &mut active)?, &self.pool);
+        Mastered::take_outside_writes(&mut mastered(&mut self.states, &mut active)?, &self.pool);
         let movements = self.update(ledger, &mut active)?;
-        masters::round_into_parameters(&mut mastered(&mut self.states, &mut active)?, &self.pool);
+        Mastered::round_into_parameters(&mut mastered(&mut self.states, &mut active)?, &self.pool);
         Ok(ledger.commit(&numbers, &movements))
     }
 
@@ -139,7 +138,7 @@ fn mastered<'a, 'b>(
 ) -> Result<Vec<Mastered<'b>>> {
     let pairs = with_states(states, active).filter_map(|(each, state)| {
         let master = state.tensors.get_mut(MASTER)?.view();
-        Some(master.map(|master| Mastered { parameter: each.weight.reborrow(), master }))
+        Some(master.and_then(|master| Mastered::new(each.weight.reborrow(), master)))
     });
     pairs.collect()
 }

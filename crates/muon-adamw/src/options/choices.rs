@@ -14,6 +14,7 @@ choice! {
 
 choice! {
     /// A floating-point type. As `ns_dtype` it is the least precision that is accepted.
+    #[repr(usize)] // Leaves no padding in a view, which a step copies by the thousand.
     Dtype {
         /// 8 bits of precision.
         BFloat16 = "bfloat16",

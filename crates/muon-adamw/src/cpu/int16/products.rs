@@ -56,8 +56,8 @@ pub(super) fn orthogonalize<'a, V: Vector>(
 
 impl<'a, V: Vector> Int16<'a, '_, V> {
     /// Calls `task` for each index below `count`, compiled for the instruction set.
-    fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
-        self.team.for_each(count, |index| {
+    fn for_each(&self, team: Team<'_>, count: usize, task: impl Fn(usize) + Sync) {
+        team.for_each(count, |index| {
             self.v.enable(
                 #[inline(always)]
                 || task(index),
@@ -66,8 +66,11 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
     }
 
     /// The largest patch side that leaves every thread enough of `tasks(side)`.
-    fn patch_side(&self, tasks: impl Fn(usize) -> usize) -> usize {
-        let wanted = if self.team.size() > 1 { self.team.size() * TASKS_PER_THREAD } else { 1 };
+    fn patch_side(team: Team<'_>, tasks: impl Fn(usize) -> usize) -> usize {
+        let wanted = match team.size_for(tasks(2)) {
+            1 => 1,
+            threads => threads * TASKS_PER_THREAD,
+        };
         [V::LARGEST_PATCH, 8, 4].into_iter().find(|&side| tasks(side) >= wanted).unwrap_or(2)
     }
 
@@ -85,6 +88,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
         let packed = if by_lines { self.by_lines } else { self.by_places };
         let (count, blocks) = (packed.panels() * packed.blocks(), packed.blocks());
         self.for_each(
+            self.team,
             count.div_ceil(PANELS_PER_TASK),
             #[inline(always)]
             |task| {
@@ -115,12 +119,14 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
         begin: impl Fn(usize, usize) + Sync,
     ) {
         let panels = left.panels();
-        let side = self.patch_side(|side| triangle::count(panels.div_ceil(side)));
+        let team = self.team.for_entries(left.rows * left.depth);
+        let side = Self::patch_side(team, |side| triangle::count(panels.div_ceil(side)));
         self.for_each(
+            team,
             triangle::count(panels.div_ceil(side)),
             #[inline(always)]
             |task| {
-                let (down, across) = triangle::largest_first(task, panels.div_ceil(side));
+                let (down, across) = triangle::cell(task);
                 for block in 0..left.blocks() {
                     for row in span(down, side, panels) {
                         let columns = span(across, side, row + 1);
@@ -147,6 +153,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
             },
         );
         self.for_each(
+            team.for_entries(left.rows * left.rows),
             panels,
             #[inline(always)]
             |panel| {
@@ -220,9 +227,10 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
         let x = self.pack_x(!wide);
         let (left, right) = if wide { (q.packed, x) } else { (x, q.packed) };
         let tasks = |side: usize| left.panels().div_ceil(side) * right.panels().div_ceil(side);
-        let side = self.patch_side(tasks);
+        let side = Self::patch_side(self.team, tasks);
         let patches_across = right.panels().div_ceil(side);
         self.for_each(
+            self.team,
             tasks(side),
             #[inline(always)]
             |task| {

@@ -1,0 +1,77 @@
+//! Measures how far weights move, a piece at a time.
+
+use std::ops::AddAssign;
+use std::sync::Mutex;
+
+use super::real::{Real, sum_of_squares};
+use super::team::lock;
+
+/// How far a step moved some weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Movement {
+    /// ‖ΔW‖².
+    pub change_squared: f64,
+    /// ‖W‖² before the step.
+    pub weight_squared: f64,
+}
+
+impl AddAssign for Movement {
+    fn add_assign(&mut self, other: Self) {
+        self.change_squared += other.change_squared;
+        self.weight_squared += other.weight_squared;
+    }
+}
+
+/// The movement of each tensor, which tasks add to. It has none if nothing is measured.
+pub(super) struct Totals(Vec<Mutex<Movement>>);
+
+impl Totals {
+    pub(super) fn new(tensors: usize, measure: bool) -> Self {
+        Self((0..if measure { tensors } else { 0 }).map(|_| Mutex::default()).collect())
+    }
+
+    pub(super) fn of(&self, tensor: usize) -> Total<'_> {
+        self.0.get(tensor)
+    }
+
+    pub(super) fn finish(self) -> Vec<Movement> {
+        self.0.iter().map(|total| *lock(total)).collect()
+    }
+}
+
+pub(super) type Total<'a> = Option<&'a Mutex<Movement>>;
+
+/// One task's share of a total, which it adds when it is dropped.
+pub(super) struct Meter<'a, S> {
+    total: Total<'a>,
+    moved: Movement,
+    before: Vec<S>,
+}
+
+impl<'a, S: Real> Meter<'a, S> {
+    pub(super) fn new(total: Total<'a>) -> Self {
+        Self { total, moved: Movement::default(), before: Vec::new() }
+    }
+
+    /// Runs `change`, and measures its effect if there is a total.
+    #[inline(always)]
+    pub(super) fn watch(&mut self, weights: &mut [S], change: impl FnOnce(&mut [S])) {
+        if self.total.is_some() {
+            weights.clone_into(&mut self.before);
+            self.moved.weight_squared += sum_of_squares(weights);
+        }
+        change(weights);
+        if self.total.is_some() {
+            self.before.iter_mut().zip(weights).for_each(|(old, new)| *old = *new - *old);
+            self.moved.change_squared += sum_of_squares(&self.before);
+        }
+    }
+}
+
+impl<S> Drop for Meter<'_, S> {
+    fn drop(&mut self) {
+        if let Some(total) = self.total {
+            *lock(total) += self.moved;
+        }
+    }
+}
