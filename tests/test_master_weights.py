@@ -1,6 +1,8 @@
 import pytest
 import torch
-from runs import assert_same, give_gradients, hybrid, params_of, train
+from runs import assert_same, give_gradients, hybrid, muon, params_of, train
+
+from muon_adamw import MuonAdamW
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -46,3 +48,27 @@ def test_a_checkpoint_moves_between_half_and_full_precision():
     full.load_state_dict(from_half)
     assert all("master_weight" in state for state in train(half, [1]).state.values())
     assert not any("master_weight" in state for state in train(full, [1]).state.values())
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize(
+    "relay",
+    [
+        lambda t: t,
+        lambda t: t.contiguous(memory_format=torch.channels_last),
+        lambda t: t.repeat_interleave(2, 1)[:, ::2],
+        lambda t: t.repeat_interleave(2, 3)[..., ::2],
+    ],
+    ids=["contiguous", "channels-last", "gaps between runs", "gaps within runs"],
+)
+def test_masters_of_any_layout_round_as_pytorch_does(backend, dtype, relay):
+    # From below the smallest subnormal of float16 to above its largest number.
+    precise = torch.randn(50, 41, 3, 3) * torch.logspace(-9, 5, 41).view(41, 1, 1)
+    weight = torch.nn.Parameter(relay(precise.to(dtype)))
+    group = muon(weight, muon_shape=(50, 369), ns_backend=backend)
+    optimizer = train(MuonAdamW([group], lr=0.0, master_weights=True), [0])
+    optimizer.state[weight]["master_weight"].copy_(precise)
+    weight.data[7::9, 3] = precise[7::9, 3] = 0.5
+    train(optimizer, [1])
+    assert_same(optimizer.state[weight]["master_weight"], precise)
+    assert_same(weight.detach(), precise.to(dtype))

@@ -227,3 +227,22 @@ def test_the_native_back_end_is_refused_where_it_has_no_kernels():
         weight.grad = torch.zeros(4, 4)
     with pytest.raises(ValueError, match=r"parameter 0.*no kernels.*meta"):
         MuonAdamW([muon(weight)], ns_backend="native").step()
+
+
+def test_an_optimizer_left_behind_on_the_meta_device_does_not_idle_in_silence():
+    model = torch.nn.Linear(4, 4, device="meta")
+    optimizer = MuonAdamW([muon(model.weight), adamw(model.bias)])
+    model.to_empty(device="cpu")(torch.ones(4)).sum().backward()
+    with pytest.raises(RuntimeError, match=r"meta device.*build the optimizer after"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("policy", ["skip", "ignore"])
+@pytest.mark.parametrize("at", [2, 3])
+def test_a_sparse_gradient_is_named_as_such(backend, at, policy):
+    optimizer = hybrid(ns_backend=backend, on_nonfinite=policy)
+    give_gradients(optimizer)
+    p = params_of(optimizer)[at]
+    p.grad = p.grad.to_sparse()
+    with pytest.raises(RuntimeError, match=r"'(twin|table)' has a sparse gradient.*SparseAdam"):
+        optimizer.step()

@@ -25,13 +25,13 @@ def is_fused(parameter: Tensor) -> bool:
 
 def step(work: Work, measure: bool) -> list[Movement]:
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * work.options.amsgrad
-    grads = [grad.resolve_neg() if grad.is_neg() else grad for grad in work.grads]
-    rows = list(zip(work.state("step"), work.weights, grads, *map(work.state, names), strict=True))
+    columns = work.state("step"), work.weights, work.grads, *map(work.state, names)
+    rows = list(zip(*columns, strict=True))
     movements: list[Movement] = []
     for at in reversed(work.irregular):
         # The fused kernel walks all tensors in memory order, and is silently wrong if that differs.
         count, *tensors = rows.pop(at)
-        weight = tensors[0]
+        weight, tensors[1] = tensors[0], tensors[1].resolve_neg()
         like = weight if _core.is_dense(weight.shape, weight.stride()) else weight.contiguous()
         staged = [_with_strides_of(like, tensor) for tensor in [like, *tensors[1:]]]
         needs_cast = staged[1].dtype != work.state_dtype
@@ -50,9 +50,7 @@ def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:
 
 def _update(work: Work, rows: list[Row], needs_cast: bool, measure: bool) -> list[Movement]:
     """Steps aligned rows. Where that needs copies, it works in pieces to bound them."""
-    movements, fused = [], is_fused(work.params[0])
-    # The fused kernel reads a rate on the device as float32, whatever the weights' type.
-    lr = work.lr.float() if fused and isinstance(work.lr, Tensor) else work.lr
+    movements = []
     for chunk in _in_pieces(rows, work.on_host) if measure or needs_cast else [rows]:
         if not chunk:
             continue
@@ -61,29 +59,35 @@ def _update(work: Work, rows: list[Row], needs_cast: bool, measure: bool) -> lis
             grads, given = [torch.empty_like(weight) for weight in weights], grads
             torch._foreach_copy_(grads, given)
         before = list(torch._foreach_mul(weights, 1)) if measure else []
-        options = work.options
-        adamw(
-            weights,
-            grads,
-            moments[0],
-            moments[1],
-            moments[2] if options.amsgrad else [],
-            counts,
-            fused=fused,
-            foreach=False,
-            amsgrad=options.amsgrad,
-            beta1=options.betas[0],
-            beta2=options.betas[1],
-            lr=lr,
-            weight_decay=options.weight_decay,
-            eps=options.eps,
-            maximize=options.maximize,
-        )
+        _run_kernel(work, counts, [weights, grads, *moments])
         if measure:
             size = squared_norm(before)
             torch._foreach_sub_(before, weights)
             movements.append(Movement(squared_norm(before), size))
     return movements
+
+
+def _run_kernel(work: Work, counts: list[Tensor], tensors: list[list[Tensor]]) -> None:
+    options, fused = work.options, is_fused(work.params[0])
+    weights, grads, first, second = tensors[:4]
+    arguments = weights, grads, first, second, tensors[4] if options.amsgrad else [], counts
+    settings = {
+        "amsgrad": options.amsgrad,
+        "beta1": options.betas[0],
+        "beta2": options.betas[1],
+        # The fused kernel reads a rate on the device as float32, whatever the weights' type.
+        "lr": work.lr.float() if fused and isinstance(work.lr, Tensor) else work.lr,
+        "weight_decay": options.weight_decay,
+        "eps": options.eps,
+        "maximize": options.maximize,
+    }
+    if work.on_host:
+        # What `adamw` does, but that makes a tensor of the number 1 for every count, and sorts the
+        # tensors again: together several times the kernel's own time on small parameters.
+        torch._foreach_add_(counts, counts[0].new_ones(()), alpha=1)
+        torch._fused_adamw_(*arguments, **settings)
+    else:
+        adamw(*arguments, fused=fused, foreach=False, **settings)
 
 
 def _in_pieces(rows: list[Row], on_host: bool) -> Iterator[list[Row]]:

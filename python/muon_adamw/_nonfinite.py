@@ -39,9 +39,9 @@ def find_culprits(peaks: Peaks) -> list[tuple[int, str]]:
     culprits: list[tuple[int, str]] = []
     for work, values in peaks:
         limit = work.options.gradient_limit(NAMES[work.state_dtype])
-        culprits += [
-            (work.index, work.label(at)) for at, peak in enumerate(values) if not peak <= limit
-        ]
+        if not sum(values) <= limit:  # Quicker than a look at each, and unlike max it keeps a NaN.
+            spoiled = (at for at, peak in enumerate(values) if not peak <= limit)
+            culprits += [(work.index, work.label(at)) for at in spoiled]
     return culprits
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from . import _adamw, _core, _masters, backends
+from . import _adamw, _core, backends
+from ._masters import Masters
 from ._tensors import squared_norm, widened
 from ._work import Movement, Work, check_tensors
 from .backends import native, stacked
@@ -31,19 +32,20 @@ class Step:
                 self._stacked.append((work, stacked.prepare(work)))
             else:
                 self._adamw.append(work)
+        self._masters = [Masters(work) for work in works if work.has_masters]
 
     def run(self, cpu: _core.Cpu, measure: bool) -> dict[int, list[Movement]]:
         """Takes the step. If `measure`, returns how each active group moved, by its index."""
-        mastered = [work for work in self.works if work.has_masters]
-        for work in mastered:
-            _masters.take_outside_writes(work)
+        # Neither native code nor the fused kernel tells autograd. Now the tensors are in cache.
+        for work in self.works:
+            torch.autograd.graph.increment_version(work.params)
+        for masters in self._masters:
+            masters.take_outside_writes()
         movements: dict[int, list[Movement]] = defaultdict(list)
         for work, moved in self._update(cpu, measure):
             movements[work.index] += moved
-        for work in mastered:
-            _masters.round_into_parameters(work)
-        for work in self.works:  # Neither native code nor the fused kernel tells autograd.
-            torch.autograd.graph.increment_version(work.params)
+        for masters in self._masters:
+            masters.round_into_parameters()
         if not measure:
             return {}
         for index, group in {work.index: work.group for work in self.works}.items():

@@ -1,6 +1,6 @@
 """Gathers what a step will work on, and checks it. Nothing here changes the optimizer."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
@@ -74,17 +74,22 @@ class Work:
     def host_grads(self) -> _core.Tensors:
         try:
             return self.views(self.grads, "gradient")
-        except ValueError:  # Rare enough not to look for beforehand: a lazily negated gradient.
+        except ValueError:  # Too rare to look for beforehand: sparse or lazily negated gradients.
+            _refuse_sparse_gradients(self, range(len(self.grads)))
             return self.views([grad.resolve_neg() for grad in self.grads], "gradient")
+
+    @cached_property
+    def state_names(self) -> list[str]:
+        return list(_entries(self, 0))
 
     @cached_property
     def irregular(self) -> list[int]:
         """Parameters that are not plainly dense and laid out like their gradient and state."""
-        names = _entries(self, 0).keys()
+        names = self.state_names
         if _core.ROW_MOMENT in names or not owns_memory(type(self.params[0])):
             return list(range(len(self.params)))
         counts = self.state("step") if "step" in names else None
-        states = [self.state(name) for name in names - {"step"}]
+        states = [self.state(name) for name in names if name != "step"]
         return _core.find_irregular(self.params, self.grads, states, counts)
 
     def state(self, name: str) -> list[Tensor]:
@@ -113,18 +118,17 @@ def gather(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Work]
             )
             if params[0].is_cpu and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
                 work.options = read_options(index, group | {"lr": lr.item()})
-            _refuse_sparse_gradients(work)
             _complete_states(work)
             yield work
 
 
-def _refuse_sparse_gradients(work: Work) -> None:
-    for at, grad in enumerate(work.grads):
-        if grad.layout is not torch.strided:
+def _refuse_sparse_gradients(work: Work, suspects: Iterable[int]) -> None:
+    for at in suspects:
+        if work.grads[at].layout is not torch.strided:
             raise RuntimeError(
                 f"{work.label(at)} has a sparse gradient, which MuonAdamW does not support; build "
                 "its module with sparse=False, or give it to torch.optim.SparseAdam"
-            )
+            ) from None
 
 
 def _entries(work: Work, at: int) -> dict[str, list[int]]:
@@ -144,11 +148,11 @@ def state_shapes(parameter: Tensor, options: _core.Options) -> dict[str, list[in
 
 
 def _complete_states(work: Work) -> None:
-    names = _entries(work, 0).keys()
+    names = work.state_names
     if all(all(map(contains, work.states, repeat(name))) for name in names):
         return
     for at, state in enumerate(work.states):
-        if not names <= state.keys():
+        if not all(name in state for name in names):
             work.states[at] = completed(state, work.params[at], _entries(work, at))
             work.has_new_state = True
 
@@ -179,6 +183,7 @@ def check_tensors(work: Work) -> None:
     if work.options.algorithm == "muon":  # Each shape must still fit the group's geometry.
         for at in {p.shape: at for at, p in enumerate(work.params)}.values():
             _entries(work, at)
+    _refuse_sparse_gradients(work, work.irregular)
     for at in work.irregular:
         p, grad, state = work.params[at], work.grads[at], work.states[at]
         shape, device = p.shape, p.device
@@ -201,10 +206,10 @@ def check_tensors(work: Work) -> None:
                     "model, call optimizer.load_state_dict(optimizer.state_dict()), and after "
                     "resizing a parameter, delete its entry of optimizer.state"
                 )
-    if work.on_host:  # PyTorch's kernels trust a tensor to fit its storage.
+    if work.on_host and work.irregular:  # PyTorch's kernels trust a tensor to fit its storage.
         work.views(work.params, "weight")
         _ = work.host_grads
-        for name in _entries(work, 0):
+        for name in work.state_names:
             work.views(work.state(name), name)
 
 

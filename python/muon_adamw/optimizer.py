@@ -40,10 +40,21 @@ _COPIED = (
     "_request",
     "_cluster",
 )
-_NO_GRADIENTS = (
-    "MuonAdamW has trained nothing, because none of its parameters has a gradient. fully_shard and "
-    "parallelize_module replace a model's parameters: build the optimizer after them"
-)
+
+
+def _explain_idle_start(groups: list[_groups.Group]) -> None:
+    """A first step without gradients often means that the model has other parameters by now."""
+    problem = "MuonAdamW has trained nothing, because none of its parameters has a gradient"
+    if any(p.is_meta for group in groups for p in group["params"]):
+        raise RuntimeError(
+            f"{problem}, and some are on the meta device. to_empty() and load_state_dict("
+            "assign=True) replace a model's parameters: build the optimizer after them"
+        )
+    if is_running():
+        advice = "fully_shard and parallelize_module replace a model's parameters"
+        warnings.warn(
+            f"{problem}. {advice}: build the optimizer after them", RuntimeWarning, stacklevel=2
+        )
 
 
 class MuonAdamW(torch.optim.Optimizer):
@@ -186,8 +197,8 @@ class MuonAdamW(torch.optim.Optimizer):
             _nonfinite.skip_step(groups, culprits, self.on_nonfinite)
             return
         if not step.works:
-            if is_running() and not _nonfinite.total(groups, "steps_taken"):
-                warnings.warn(_NO_GRADIENTS, RuntimeWarning, stacklevel=2)
+            if not _nonfinite.total(groups, "steps_taken"):
+                _explain_idle_start(groups)
             return
         with deferred_interrupt():
             self._movements = step.run(self._cpu, measure)

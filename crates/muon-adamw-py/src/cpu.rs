@@ -57,14 +57,20 @@ impl Jobs {
         self.outputs.get().label(py, index)
     }
 
+    #[inline(always)]
     fn job(&self, py: Python<'_>, index: usize) -> PyResult<MuonJob<'_>> {
-        let [momentum, row_moment] = [&self.momenta, &self.row_moments]
-            .map(|list| list.as_ref().map(|list| list.get().writable(py, index)).transpose());
+        let row_moment = match &self.row_moments {
+            Some(list) => Some(list.get().writable(py, index)?),
+            None => None,
+        };
         let input = self.inputs.get().views()[index].reborrow();
         let output = self.outputs.get().writable(py, index)?;
-        match momentum? {
-            Some(momentum) => MuonJob::step(&self.options, output, input, momentum, row_moment?),
-            None => MuonJob::orthogonalize(&self.options, input, output, row_moment?),
+        match &self.momenta {
+            Some(momenta) => {
+                let momentum = momenta.get().writable(py, index)?;
+                MuonJob::step(&self.options, output, input, momentum, row_moment)
+            }
+            None => MuonJob::orthogonalize(&self.options, input, output, row_moment),
         }
         .map_err(|error| PyValueError::new_err(format!("{}: {error}", self.label(py, index))))
     }
@@ -109,7 +115,8 @@ impl PyCpu {
                 .map(Py::get)
                 .flat_map(|list| (0..list.len()).map(move |index| (list, index)))
         };
-        let mut jobs = Vec::with_capacity(lists.iter().map(|list| list.get().len()).sum());
+        let mut jobs =
+            crate::tensors::with_warm_capacity(lists.iter().map(|list| list.get().len()).sum());
         for (list, index) in places() {
             jobs.push(list.job(py, index)?);
         }

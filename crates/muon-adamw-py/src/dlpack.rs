@@ -76,6 +76,7 @@ impl Exchange {
     ///
     /// # Safety
     /// `tensor` must be an instance of the class.
+    #[inline(always)]
     pub unsafe fn describe(self, tensor: &Bound<'_, PyAny>) -> Option<Description> {
         let mut described = MaybeUninit::uninit();
         // SAFETY: the caller's promise, and the thread is attached to Python.
@@ -92,13 +93,16 @@ impl Exchange {
             (CODE_FLOAT, 64, 1) => Dtype::Float64,
             _ => return None,
         };
-        let mut layout = Layout::default();
-        for axis in 0..usize::try_from(described.rank).ok()? {
-            // SAFETY: both arrays have `rank` entries, and no Python code has run since the call.
-            let (size, stride) =
-                unsafe { (*described.shape.add(axis), *described.strides.add(axis)) };
-            layout.0.push(Axis { size: size.try_into().ok()?, stride: stride.try_into().ok()? });
-        }
+        let rank = usize::try_from(described.rank).ok()?;
+        // SAFETY: both arrays have `rank` entries, and no Python code has run since the call.
+        // PyTorch has no negative sizes or strides, and as `usize`s they would fit no storage.
+        let axis = |at| unsafe {
+            Axis {
+                size: *described.shape.add(at) as usize,
+                stride: *described.strides.add(at) as usize,
+            }
+        };
+        let layout = Layout::from_fn(rank, axis);
         let first = described.data.wrapping_add(described.byte_offset.try_into().ok()?);
         Some(Description {
             first,

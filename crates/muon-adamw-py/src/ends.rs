@@ -1,6 +1,6 @@
-//! The two ends of a Muon step, on blocks of parameters.
+//! The element-wise parts of a step: the two ends of Muon's, and master weights.
 
-use muon_adamw::cpu::{self, Movement};
+use muon_adamw::cpu::{self, Mastered, Movement};
 use muon_adamw::overlap::{self, Region};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -22,7 +22,10 @@ fn check_partners(lists: &[&Tensors]) -> PyResult<usize> {
         let regions: Vec<Region<'_>> =
             lists.iter().enumerate().map(|(at, list)| list.views()[index].region(at > 0)).collect();
         if overlap::find(&regions).is_some() {
-            return Err(PyValueError::new_err("a gradient shares memory with its state; clone it"));
+            let label = Python::attach(|py| lists[0].label(py, index));
+            return Err(PyValueError::new_err(format!(
+                "{label}: two of its tensors share memory; clone one"
+            )));
         }
     }
     Ok(count)
@@ -66,4 +69,43 @@ pub fn apply(
         total += detached(py, run)?.map_err(exception)?;
     }
     Ok((total.change_squared, total.weight_squared))
+}
+
+/// Half-precision parameters with their float32 copies.
+#[pyclass(frozen, module = "muon_adamw._core")]
+pub struct Masters {
+    parameters: Py<Tensors>,
+    masters: Py<Tensors>,
+}
+
+#[pymethods]
+impl Masters {
+    #[new]
+    fn new(py: Python<'_>, parameters: Py<Tensors>, masters: Py<Tensors>) -> PyResult<Self> {
+        check_partners(&[parameters.get(), masters.get()])?;
+        let all = Self { parameters, masters };
+        all.pairs(py)?;
+        Ok(all)
+    }
+
+    fn take_outside_writes(&self, py: Python<'_>, threads: usize) -> PyResult<()> {
+        let mut pairs = self.pairs(py)?;
+        detached(py, || Mastered::take_outside_writes(&mut pairs, &TorchThreads(threads)))
+    }
+
+    fn round_into_parameters(&self, py: Python<'_>, threads: usize) -> PyResult<()> {
+        let mut pairs = self.pairs(py)?;
+        detached(py, || Mastered::round_into_parameters(&mut pairs, &TorchThreads(threads)))
+    }
+}
+
+impl Masters {
+    fn pairs(&self, py: Python<'_>) -> PyResult<Vec<Mastered<'_>>> {
+        let (parameters, masters) = (self.parameters.get(), self.masters.get());
+        let pair = |index| {
+            Mastered::new(parameters.writable(py, index)?, masters.writable(py, index)?)
+                .map_err(exception)
+        };
+        (0..parameters.views().len()).map(pair).collect()
+    }
 }

@@ -17,7 +17,9 @@ pub fn sort_active<'py>(
     params: Objects<'py>,
 ) -> PyResult<Vec<(Objects<'py>, Objects<'py>)>> {
     let mut kinds: Vec<(_, (Objects<'py>, Objects<'py>))> = Vec::new();
-    for parameter in params {
+    let torch = Torch::get(py)?;
+    for (index, parameter) in params.iter().enumerate() {
+        torch.fetch_ahead(&params, index);
         let grad = parameter.getattr(intern!(py, "grad"))?;
         if grad.is_none() {
             continue;
@@ -36,14 +38,15 @@ pub fn sort_active<'py>(
             kinds.push((kind, Default::default()));
         }
         let (params, grads) = &mut kinds[at].1;
-        params.push(parameter);
+        params.push(parameter.clone());
         grads.push(grad);
     }
     Ok(kinds.into_iter().map(|(_, lists)| lists).collect())
 }
 
 /// The indices of the parameters that need a closer look. The others are dense, their gradient
-/// and `states` have their device, shape and strides, and their state has the right type.
+/// and `states` have their device, shape and strides, and their state has the right type. All
+/// of their tensors are plain, as [`Torch::is_plain`] has it.
 #[pyfunction]
 pub fn find_irregular<'py>(
     py: Python<'py>,
@@ -55,16 +58,19 @@ pub fn find_irregular<'py>(
     let torch = Torch::get(py)?;
     let is_regular = |index: usize| {
         let parameter = torch.describe(&params[index])?;
+        let (device, dtype, layout) = (parameter.device, parameter.dtype, parameter.layout.clone());
         let fits = |list: &Objects<'py>, dtype, layout: &Layout| {
-            let found = list.get(index).and_then(|tensor| torch.describe(tensor));
-            found.is_some_and(|t| {
-                (t.device, t.dtype, &t.layout) == (parameter.device, dtype, layout)
+            torch.fetch_ahead(list, index);
+            let Some(tensor) = list.get(index) else { return false };
+            torch.describe(tensor).is_some_and(|found| {
+                (found.device, found.dtype, &found.layout) == (device, dtype, layout)
+                    && torch.is_plain(tensor, found)
             })
         };
-        let (dtype, layout) = (parameter.dtype, &parameter.layout);
         let regular = layout.is_dense()
-            && fits(&grads, dtype, layout)
-            && states.iter().all(|list| fits(list, dtype.widened(), layout))
+            && torch.is_plain(&params[index], parameter)
+            && fits(&grads, dtype, &layout)
+            && states.iter().all(|list| fits(list, dtype.widened(), &layout))
             && step_counts.iter().all(|list| fits(list, Dtype::Float32, &Layout::default()));
         regular.then_some(())
     };

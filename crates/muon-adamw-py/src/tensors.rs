@@ -1,10 +1,11 @@
 //! PyTorch CPU tensors as the core's views, checked against the size of their storage.
 
+use muon_adamw::cpu::prefetch;
 use muon_adamw::view::{View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyTuple, PyType};
+use pyo3::types::PyType;
 
 use crate::dlpack::{Description, Exchange};
 
@@ -32,32 +33,65 @@ impl Torch {
         })
     }
 
+    #[inline(always)]
+    fn is_tensor(&self, object: &Bound<'_, PyAny>) -> bool {
+        // SAFETY: `class` is a type.
+        unsafe { pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), self.class.as_ptr().cast()) != 0 }
+    }
+
+    #[inline(always)]
     pub fn describe(&self, tensor: &Bound<'_, PyAny>) -> Option<Description> {
-        let class = self.class.as_ptr().cast();
-        // SAFETY: `class` is a type, and only its instances are described.
-        unsafe {
-            let is_tensor = pyo3::ffi::PyObject_TypeCheck(tensor.as_ptr(), class) != 0;
-            is_tensor.then(|| self.exchange.describe(tensor)).flatten()
+        // SAFETY: only instances of the class are described.
+        if self.is_tensor(tensor) { unsafe { self.exchange.describe(tensor) } } else { None }
+    }
+
+    /// After a backward pass no tensor is in cache, so this hints at one that comes after `index`.
+    /// PyTorch keeps the address of its description right after the object's header. If that ever
+    /// moves, the hint is merely useless.
+    #[inline(always)]
+    pub fn fetch_ahead(&self, tensors: &[Bound<'_, PyAny>], index: usize) {
+        const TENSORS_AHEAD: usize = 4;
+        const DESCRIPTION_BYTES: usize = 256;
+        if let Some(tensor) = tensors.get(index + TENSORS_AHEAD).filter(|next| self.is_tensor(next))
+        {
+            // SAFETY: a tensor object has several fields after its header.
+            prefetch(
+                unsafe { tensor.as_ptr().add(1).cast::<*const u8>().read() },
+                DESCRIPTION_BYTES,
+            );
         }
     }
 
+    /// Whether a tensor is not lazily negated, and on the host also fits its storage.
+    pub fn is_plain(&self, tensor: &Bound<'_, PyAny>, described: Description) -> bool {
+        match described.is_on_host() {
+            true => matches!(self.view(tensor, Some(described)), Ok(Ok(_))),
+            false => matches!(self.is_negated(tensor), Ok(false)),
+        }
+    }
+
+    fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        call(&self.is_neg, tensor)?.is_truthy()
+    }
+
     /// A view of a tensor and the storage that keeps it valid, or what is wrong with the tensor.
+    #[inline(always)]
     fn view(
         &self,
         tensor: &Bound<'_, PyAny>,
+        described: Option<Description>,
     ) -> PyResult<Result<(View<'static>, Py<PyAny>), String>> {
-        let py = tensor.py();
-        let described = self.describe(tensor).filter(Description::is_on_host);
-        let Some(Description { first, dtype, layout, .. }) = described else {
+        let Some(Description { first, dtype, layout, .. }) =
+            described.filter(Description::is_on_host)
+        else {
             return Ok(Err("is not a dense floating-point tensor on the CPU; make it one".into()));
         };
-        let arguments = PyTuple::new(py, [tensor])?;
-        if self.is_neg.bind(py).call1(&arguments)?.is_truthy()? {
+        if self.is_negated(tensor)? {
             return Ok(Err("is a lazily negated view; use its resolve_neg()".into()));
         }
-        let storage = self.storage.bind(py).call1(&arguments)?;
+        let storage = call(&self.storage, tensor)?;
         let bytes = storage.len()?;
-        let offset: usize = self.storage_offset.bind(py).call1(&arguments)?.extract()?;
+        let offset: usize = call(&self.storage_offset, tensor)?.extract()?;
         // A wrapper subclass reports a size, but its storage is a null pointer.
         let has_memory = first.addr() > offset.saturating_mul(dtype.size());
         let room = if has_memory { (bytes / dtype.size()).saturating_sub(offset) } else { 0 };
@@ -65,6 +99,24 @@ impl Torch {
         let view = unsafe { View::from_raw(first, room, dtype, layout) };
         Ok(view.map(|view| (view, storage.unbind())).map_err(|error| error.to_string()))
     }
+}
+
+/// `method(tensor)` without the tuple that PyO3 builds for the stable ABI of Python 3.10.
+#[inline(always)]
+fn call<'py>(method: &Py<PyAny>, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let end = std::ptr::null_mut::<pyo3::ffi::PyObject>();
+    // SAFETY: both objects are alive, null ends the arguments, and the result is a new reference.
+    unsafe {
+        let result = pyo3::ffi::PyObject_CallFunctionObjArgs(method.as_ptr(), tensor.as_ptr(), end);
+        Bound::from_owned_ptr_or_err(tensor.py(), result)
+    }
+}
+
+/// Brings the memory into cache in one sweep. Pushes would each wait for their own part of it.
+pub fn with_warm_capacity<T>(count: usize) -> Vec<T> {
+    let mut list = Vec::with_capacity(count);
+    list.spare_capacity_mut().fill_with(std::mem::MaybeUninit::zeroed);
+    list
 }
 
 /// Views of a list of tensors. Make them just before use: resizing a storage outdates them.
@@ -87,11 +139,14 @@ impl Tensors {
         label: Py<PyAny>,
     ) -> PyResult<Self> {
         let torch = Torch::get(py)?;
-        let mut all =
-            Self { views: Vec::with_capacity(tensors.len()), _storages: Vec::new(), label, role };
+        let (views, _storages) =
+            (with_warm_capacity(tensors.len()), Vec::with_capacity(tensors.len()));
+        let mut all = Self { views, _storages, label, role };
         for (index, tensor) in tensors.iter().enumerate() {
-            let (view, storage) =
-                torch.view(tensor)?.map_err(|problem| all.own_fault(py, index, problem))?;
+            torch.fetch_ahead(&tensors, index);
+            let (view, storage) = torch
+                .view(tensor, torch.describe(tensor))?
+                .map_err(|problem| all.own_fault(py, index, problem))?;
             all.views.push(view);
             all._storages.push(storage);
         }
@@ -104,6 +159,7 @@ impl Tensors {
         &self.views
     }
 
+    #[inline(always)]
     pub fn writable(&self, py: Python<'_>, index: usize) -> PyResult<ViewMut<'_>> {
         // SAFETY: PyTorch's memory is writable, and `Cpu.run` refuses views that conflict.
         unsafe { ViewMut::from_view(self.views[index].reborrow()) }

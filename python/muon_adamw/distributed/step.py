@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _core, _masters, _nonfinite
+from .. import _core, _nonfinite
 from .._groups import Group
+from .._masters import Masters
 from .._step import Step, resting_movements
 from .._tensors import FLOATS, NAMES
 from .._work import Movement, State, Work, gather
@@ -67,7 +68,7 @@ class SharedStep:
                 kind = shard.state_dtype, shard.params[0].device
                 shared.setdefault((peers, update, kind), []).append((shard, layouts))
 
-        self._mastered = [s for each in shared.values() for s, _ in each if s.has_masters]
+        self._masters = [Masters(s) for each in shared.values() for s, _ in each if s.has_masters]
         self._exchanges = [
             Exchange(self._cluster, peers, members, update)
             for (peers, update, _), members in shared.items()
@@ -84,15 +85,15 @@ class SharedStep:
     def run(self, cpu: _core.Cpu, measure: bool) -> dict[int, list[Movement]]:
         """Takes the step. If `measure`, returns how each active group moved on all."""
         moved: dict[Peers | None, Moved] = defaultdict(list)
-        for shard in self._mastered:
-            _masters.take_outside_writes(shard)
+        for masters in self._masters:
+            masters.take_outside_writes()
         for peers, step in self._steps.items():
             for index, movements in step.run(cpu, measure).items():
                 moved[peers] += [(index, movement) for movement in movements]
         for exchange in self._exchanges:
             moved[exchange.peers] += exchange.run(cpu, self._memory[exchange.device], measure)
-        for shard in self._mastered:
-            _masters.round_into_parameters(shard)
+        for masters in self._masters:
+            masters.round_into_parameters()
         for work in self.works:
             torch.autograd.graph.increment_version([*work.params, *map(local, work.params)])
         return self._sum_movements(moved) if measure else {}
