@@ -43,6 +43,14 @@ pub(super) struct Item<'a> {
     pub total: Total<'a>,
 }
 
+impl Item<'_> {
+    /// The way that the weight's memory runs.
+    fn orientation(&self) -> Orientation {
+        Placement::new(&self.job.output, self.job.geometry.transposed, self.matrix)
+            .best_orientation()
+    }
+}
+
 impl Route {
     pub(super) fn new(options: &Options, matrix: Matrix, kernel: Option<Kernel>) -> Self {
         let (short, long) = matrix.sides();
@@ -78,45 +86,43 @@ impl Route {
         }
     }
 
-    pub(super) fn run(&self, item: &Item<'_>, scratch: &mut [u8], team: Team<'_>) {
+    pub(super) fn run(&self, item: &Item<'_>, mut scratch: &mut [u8], team: Team<'_>) {
         let team = team.for_entries(item.matrix.rows * item.matrix.columns);
         match self.numbers {
             Numbers::Int16(kernel) => {
-                phases(item, int16::PANEL, scratch, team, |plane, prescale, scratch| {
+                let data =
+                    Buffer::carve(&mut scratch, Extent::most_elements(item.matrix, int16::PANEL));
+                let plane = Plane { data, extent: int16::extent(item.matrix, item.orientation()) };
+                phases(item, plane, team, |prescale| {
                     (plane, kernel.orthogonalize(plane, &self.recipe, prescale, scratch, team))
-                })
+                });
             }
             Numbers::Float32 => self.run_float::<f32>(item, scratch, team),
             Numbers::Float64 => self.run_float::<f64>(item, scratch, team),
         }
     }
 
-    fn run_float<T: Real>(&self, item: &Item<'_>, scratch: &mut [u8], team: Team<'_>) {
+    fn run_float<T: Real>(&self, item: &Item<'_>, mut scratch: &mut [u8], team: Team<'_>) {
         // The orientation that a contiguous parameter has anyway.
         let usual =
             if item.job.geometry.transposed { Orientation::Columns } else { Orientation::Rows };
-        phases::<T>(item, 1, scratch, team, |plane, prescale, scratch| {
+        let data = Buffer::<T>::carve(&mut scratch, Extent::most_elements(item.matrix, 1));
+        let plane = Plane { data, extent: Extent::new(item.matrix, item.orientation(), 1) };
+        phases(item, plane, team, |prescale| {
             float::orthogonalize(item.matrix, plane, usual, &self.recipe, prescale, scratch, team)
         });
     }
 }
 
+/// `orthogonalize` takes the prescale of the loaded plane, and returns the result and its gain.
 fn phases<'a, T: Real>(
     &Item { job, matrix, total }: &Item<'_>,
-    padding: usize,
-    mut scratch: &'a mut [u8],
+    plane: Plane<'a, T>,
     team: Team<'_>,
-    orthogonalize: impl FnOnce(Plane<'a, T>, f64, &'a mut [u8]) -> (Plane<'a, T>, f64),
+    orthogonalize: impl FnOnce(f64) -> (Plane<'a, T>, f64),
 ) {
-    let orientation =
-        Placement::new(&job.output, job.geometry.transposed, matrix).best_orientation();
-    let data = Buffer::carve(&mut scratch, Extent::most_elements(matrix, padding));
-    let plane = Plane { data, extent: Extent::new(matrix, orientation, padding) };
-    // SAFETY: no task is running.
-    unsafe { plane.clear_padding(padding) };
-
     let (plane, gain) = match load::load(job, matrix, plane, team) {
-        Some(prescale) => orthogonalize(plane, prescale, scratch),
+        Some(prescale) => orthogonalize(prescale),
         None => (plane, f64::NAN),
     };
     if let (Some(moment), Some(beta)) = (&job.row_moment, job.options.normuon_beta2) {

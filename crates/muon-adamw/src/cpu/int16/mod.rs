@@ -7,14 +7,17 @@
 mod arch;
 mod pack;
 mod products;
+mod short_lines;
 mod symmetric;
 mod tile;
 
 pub(super) use products::scratch_bytes;
 
 use self::arch::Portable;
-use super::plane::Plane;
+use super::lines::Orientation;
+use super::plane::{Extent, Plane};
 use super::team::Team;
+use crate::geometry::Matrix;
 use crate::options::choice;
 use crate::recipe::Recipe;
 
@@ -97,8 +100,23 @@ impl Kernel {
         scratch: &'a mut [u8],
         team: Team<'_>,
     ) -> f64 {
-        with_vector!(self, vector => products::orthogonalize(vector, plane, recipe, prescale, scratch, team))
+        let run = |plane, scratch| with_vector!(self, v => products::orthogonalize(v, plane, recipe, prescale, scratch, team));
+        if plane.extent.length >= PANEL {
+            // SAFETY: no task is running.
+            unsafe { plane.clear_padding(PANEL) };
+            return run(plane, scratch);
+        }
+        let padded = short_lines::spread(plane);
+        let gain = run(padded, scratch);
+        short_lines::squeeze(padded);
+        gain
     }
+}
+
+/// The plane that [`Kernel::orthogonalize`] takes. Its padding need not be cleared.
+pub(super) fn extent(matrix: Matrix, orientation: Orientation) -> Extent {
+    let padded = Extent::new(matrix, orientation, PANEL);
+    Extent { stride: if padded.length < PANEL { padded.length } else { padded.stride }, ..padded }
 }
 
 #[cfg(test)]
