@@ -27,11 +27,13 @@ SAMPLES = {
 Steps = dict[str, Callable[[], object]]
 
 
-def relative(title: str, steps: Steps, rounds: int = ROUNDS) -> list[float]:
+def relative(
+    title: str, steps: Steps, rounds: int = ROUNDS, threads: dict[str, int] | None = None
+) -> list[float]:
     """Prints and returns the time of each step over that of the first."""
     for step in steps.values():
         step()
-    (base_name, base), *others = timing.interleaved(steps, rounds).items()
+    (base_name, base), *others = timing.interleaved(steps, rounds, CPU, threads).items()
     cells = ", ".join(f"{name} {seconds / base:.2f}" for name, seconds in others)
     print(f"{title}: {base_name} {1e3 * base:.1f} ms = 1, {cells}", flush=True)
     return [seconds / base for _, seconds in others]
@@ -63,6 +65,13 @@ def interfaces() -> None:
             "transposed": ours(workload, [grad.T.contiguous().T for grad in grads]).step,
         }
         relative(name, steps)
+    for shape in [(128, 128), (512, 128), (768, 768)]:
+        (grad,) = workloads.gradients([linear(*shape)], CPU)
+        steps = {
+            "step": ours([linear(*shape)], [grad]).step,
+            "zeropower": partial(zeropower_via_newton_schulz, grad),
+        }
+        relative("one {}x{}".format(*shape), steps)
     workload = workloads.resnet50()
     grads = workloads.gradients(workload, CPU)
     turned = [grad.contiguous(memory_format=torch.channels_last) for grad in grads]
@@ -86,23 +95,19 @@ def variants() -> None:
         )
 
 
-def on_threads(count: int, step: Callable[[], object]) -> None:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    step()
-    torch.set_num_threads(before)
-
-
 def scaling() -> None:
     def step_of(workload: Workload) -> Callable[[], object]:
         return ours(workload, workloads.gradients(workload, CPU)).step
 
     alone = {"one 768x768": [linear(768, 768)], "one 1536x4096": [linear(1536, 4096)]}
+    threads, square = {"two threads": 2, "one": 1}, torch.ones(1024, 1024)
+    relative(
+        "control: PyTorch's own product",
+        dict.fromkeys(threads, lambda: square @ square),
+        threads=threads,
+    )
     for name, workload in (SAMPLES | alone).items():
-        step = step_of(workload)
-        relative(
-            name, {"two threads": partial(on_threads, 2, step), "one": partial(on_threads, 1, step)}
-        )
+        relative(name, dict.fromkeys(threads, step_of(workload)), threads=threads)
     layer = gpt_layer(256)
     relative("256 wide", {"4 layers": step_of(4 * layer), "40 layers": step_of(40 * layer)})
 
