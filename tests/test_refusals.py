@@ -174,9 +174,11 @@ def test_a_damaged_tensor_stops_the_step_before_any_change(backend, damage, at, 
     DAMAGES[damage](optimizer, params[at])
     others = [t for p in params if p is not params[at] for t in (p, *optimizer.state[p].values())]
     before = [tensor.detach().clone() for tensor in [params[at], *others]]
+    versions = [p._version for p in params]
     with pytest.raises((RuntimeError, ValueError), match=f"parameter '{name}'"):
         optimizer.step()
     assert_same([params[at], *others], before)
+    assert [p._version for p in params] == versions
 
 
 @pytest.mark.parametrize("size", [0, 16])
@@ -207,6 +209,17 @@ def test_tensors_that_came_to_share_memory_are_refused(alias):
         optimizer.state[twin] = optimizer.state[wide]
     before = snapshot(optimizer)
     with pytest.raises(ValueError, match=r"'wide' shares memory with .*'twin'"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("other", [2, 3])
+def test_half_parameters_that_came_to_share_memory_are_refused(other):
+    optimizer = train(hybrid(torch.bfloat16, master_weights=True), [0])
+    params = params_of(optimizer)
+    params[other].data = params[0].data.flatten()[: params[other].numel()].view_as(params[other])
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"'wide' shares memory with .*'(twin|table)'"):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
 

@@ -32,20 +32,17 @@ class Step:
                 self._stacked.append((work, stacked.prepare(work)))
             else:
                 self._adamw.append(work)
-        self._masters = [Masters(work) for work in works if work.has_masters]
+        self._masters = Masters(works)
 
     def run(self, cpu: _core.Cpu, measure: bool) -> dict[int, list[Movement]]:
         """Takes the step. If `measure`, returns how each active group moved, by its index."""
-        # Neither native code nor the fused kernel tells autograd. Now the tensors are in cache.
-        for work in self.works:
-            torch.autograd.graph.increment_version(work.params)
-        for masters in self._masters:
-            masters.take_outside_writes()
+        self._masters.take_outside_writes()
         movements: dict[int, list[Movement]] = defaultdict(list)
         for work, moved in self._update(cpu, measure):
             movements[work.index] += moved
-        for masters in self._masters:
-            masters.round_into_parameters()
+        self._masters.round_into_parameters()
+        for work in self.works:  # Neither native code nor the fused kernel tells autograd.
+            torch.autograd.graph.increment_version(work.params)
         if not measure:
             return {}
         for index, group in {work.index: work.group for work in self.works}.items():

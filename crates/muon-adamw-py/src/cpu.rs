@@ -7,9 +7,9 @@ use muon_adamw::options::Options;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::errors::exception;
+use crate::errors::{exception, shared_memory};
 use crate::options::PyOptions;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, common_length, with_warm_capacity};
 use crate::threads::TorchThreads;
 
 /// Runs `work` without the GIL. A panic becomes an ordinary exception.
@@ -41,9 +41,7 @@ impl Jobs {
     ) -> PyResult<Self> {
         let jobs = Self { options: options.0.clone(), inputs, outputs, momenta, row_moments };
         let lists = jobs.momenta.iter().chain(&jobs.row_moments).chain([&jobs.outputs]);
-        if lists.map(|list| list.get().views().len()).any(|length| length != jobs.len()) {
-            return Err(PyValueError::new_err("the lists of tensors differ in length"));
-        }
+        common_length(&lists.chain([&jobs.inputs]).map(Py::get).collect::<Vec<_>>())?;
         Ok(jobs)
     }
 }
@@ -115,8 +113,7 @@ impl PyCpu {
                 .map(Py::get)
                 .flat_map(|list| (0..list.len()).map(move |index| (list, index)))
         };
-        let mut jobs =
-            crate::tensors::with_warm_capacity(lists.iter().map(|list| list.get().len()).sum());
+        let mut jobs = with_warm_capacity(lists.iter().map(|list| list.get().len()).sum());
         for (list, index) in places() {
             jobs.push(list.job(py, index)?);
         }
@@ -124,11 +121,7 @@ impl PyCpu {
             let label = |job| {
                 places().nth(job).map(|(list, index)| list.label(py, index)).unwrap_or_default()
             };
-            let [first, second] = <[usize; 2]>::from(pair).map(label);
-            return Err(PyValueError::new_err(format!(
-                "a tensor of {first} shares memory with one of {second}; weights, gradients and \
-                 state each need their own, so clone one of them"
-            )));
+            return Err(shared_memory(<[usize; 2]>::from(pair).map(label)));
         }
         let moved = detached(py, || self.0.run(&mut jobs, measure, &TorchThreads(threads)))?;
         let mut moved = moved.map_err(exception)?.into_iter();

@@ -10,3 +10,11 @@ pub fn exception(error: Error) -> PyErr {
         _ => PyValueError::new_err(error.to_string()),
     }
 }
+
+/// Takes the labels of two parameters, or twice that of one.
+pub fn shared_memory([first, second]: [String; 2]) -> PyErr {
+    PyValueError::new_err(format!(
+        "a tensor of {first} shares memory with one of {second}; weights, gradients and state \
+         each need their own, so clone one of them"
+    ))
+}

@@ -6,6 +6,7 @@ mod dlpack;
 mod ends;
 mod errors;
 mod layouts;
+mod masters;
 mod options;
 mod owners;
 mod routing;
@@ -26,7 +27,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<tensors::Tensors>()?;
     module.add_class::<cpu::Jobs>()?;
     module.add_class::<cpu::PyCpu>()?;
-    module.add_class::<ends::Masters>()?;
+    module.add_class::<masters::Masters>()?;
     module.add_class::<owners::PySharding>()?;
     module.add_class::<owners::PyPlan>()?;
     module.add_class::<owners::PyTask>()?;

@@ -46,18 +46,18 @@ impl Torch {
     }
 
     /// After a backward pass no tensor is in cache, so this hints at one that comes after `index`.
-    /// PyTorch keeps the address of its description right after the object's header. If that ever
+    /// PyTorch keeps the address of its `TensorImpl` right after the object's header. If that ever
     /// moves, the hint is merely useless.
     #[inline(always)]
     pub fn fetch_ahead(&self, tensors: &[Bound<'_, PyAny>], index: usize) {
         const TENSORS_AHEAD: usize = 4;
-        const DESCRIPTION_BYTES: usize = 256;
+        const TENSOR_IMPL_BYTES: usize = 256;
         if let Some(tensor) = tensors.get(index + TENSORS_AHEAD).filter(|next| self.is_tensor(next))
         {
             // SAFETY: a tensor object has several fields after its header.
             prefetch(
                 unsafe { tensor.as_ptr().add(1).cast::<*const u8>().read() },
-                DESCRIPTION_BYTES,
+                TENSOR_IMPL_BYTES,
             );
         }
     }
@@ -112,7 +112,7 @@ fn call<'py>(method: &Py<PyAny>, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'
     }
 }
 
-/// Brings the memory into cache in one sweep. Pushes would each wait for their own part of it.
+/// Room for thousands of views, brought into cache in one sweep. Each push would otherwise wait.
 pub fn with_warm_capacity<T>(count: usize) -> Vec<T> {
     let mut list = Vec::with_capacity(count);
     list.spare_capacity_mut().fill_with(std::mem::MaybeUninit::zeroed);
@@ -161,7 +161,7 @@ impl Tensors {
 
     #[inline(always)]
     pub fn writable(&self, py: Python<'_>, index: usize) -> PyResult<ViewMut<'_>> {
-        // SAFETY: PyTorch's memory is writable, and `Cpu.run` refuses views that conflict.
+        // SAFETY: PyTorch's memory is writable, and each caller refuses views that conflict.
         unsafe { ViewMut::from_view(self.views[index].reborrow()) }
             .map_err(|error| self.own_fault(py, index, error))
     }
@@ -174,5 +174,14 @@ impl Tensors {
 
     fn own_fault(&self, py: Python<'_>, index: usize, problem: impl std::fmt::Display) -> PyErr {
         PyValueError::new_err(format!("{}: its {} {problem}", self.label(py, index), self.role))
+    }
+}
+
+/// The length of lists that must pair up.
+pub fn common_length(lists: &[&Tensors]) -> PyResult<usize> {
+    let length = lists.first().map_or(0, |list| list.views.len());
+    match lists.iter().all(|list| list.views.len() == length) {
+        true => Ok(length),
+        false => Err(PyValueError::new_err("the lists of tensors differ in length")),
     }
 }

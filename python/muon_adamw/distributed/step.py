@@ -68,7 +68,7 @@ class SharedStep:
                 kind = shard.state_dtype, shard.params[0].device
                 shared.setdefault((peers, update, kind), []).append((shard, layouts))
 
-        self._masters = [Masters(s) for each in shared.values() for s, _ in each if s.has_masters]
+        self._masters = Masters(shard for each in shared.values() for shard, _ in each)
         self._exchanges = [
             Exchange(self._cluster, peers, members, update)
             for (peers, update, _), members in shared.items()
@@ -85,15 +85,13 @@ class SharedStep:
     def run(self, cpu: _core.Cpu, measure: bool) -> dict[int, list[Movement]]:
         """Takes the step. If `measure`, returns how each active group moved on all."""
         moved: dict[Peers | None, Moved] = defaultdict(list)
-        for masters in self._masters:
-            masters.take_outside_writes()
+        self._masters.take_outside_writes()
         for peers, step in self._steps.items():
             for index, movements in step.run(cpu, measure).items():
                 moved[peers] += [(index, movement) for movement in movements]
         for exchange in self._exchanges:
             moved[exchange.peers] += exchange.run(cpu, self._memory[exchange.device], measure)
-        for masters in self._masters:
-            masters.round_into_parameters()
+        self._masters.round_into_parameters()
         for work in self.works:
             torch.autograd.graph.increment_version([*work.params, *map(local, work.params)])
         return self._sum_movements(moved) if measure else {}

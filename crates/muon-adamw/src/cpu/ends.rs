@@ -70,15 +70,10 @@ unsafe fn accumulate_span<S: Real>(
         // SAFETY: passed on from the caller.
         || unsafe {
             let (g, mut m) = (spans::read(gradient, span), spans::rewrite(momentum, span));
-            let (mut kept, mut unwanted);
-            let x: &mut [S] = if let Some(view) = direction {
-                kept = spans::rewrite(view, span);
-                &mut kept
-            } else {
-                unwanted = vec![S::ZERO; span.len()];
-                &mut unwanted
-            };
-            rule.accumulate(x, &g, &mut m, &mut Default::default());
+            match direction.map(|view| spans::rewrite::<S>(view, span)) {
+                Some(mut x) => rule.accumulate(&mut x, &g, &mut m, &mut Default::default()),
+                None => g.iter().zip(&mut *m).for_each(|(&g, m)| rule.advance(g, m)),
+            }
         },
     );
 }

@@ -167,6 +167,9 @@ impl<S: Real> Cursor<'_, S> {
     }
 
     /// Fills the buffer from a line.
+    ///
+    /// # Safety
+    /// As for [`Cursor::read`].
     #[inline(always)]
     unsafe fn gather<E: Element>(&mut self, line: usize) {
         let start = self.start::<E>(line);
@@ -182,6 +185,9 @@ impl<S: Real> Cursor<'_, S> {
     }
 
     /// Writes the buffer to a line.
+    ///
+    /// # Safety
+    /// As for [`Cursor::rewrite`].
     #[inline(always)]
     unsafe fn scatter<E: Element>(&mut self, line: usize) {
         let start = self.start::<E>(line);

@@ -99,7 +99,8 @@ impl Cpu {
 
         // A wave is a stretch of matrices of which equally many fit at once.
         let bytes = |&(route, _): &(usize, Item<'_>)| routes[route].scratch_bytes;
-        let fitting = |item: &(usize, Item<'_>)| limits.capacity(bytes(item)).min(threads.count());
+        let fitting =
+            |item: &(usize, Item<'_>)| limits.capacity(bytes(item)).min(threads.count().max(1));
         let waves: Vec<_> = items
             .chunk_by(|first, second| fitting(first) == fitting(second))
             .map(|wave| (wave, fitting(&wave[0]).min(wave.len()), bytes(&wave[0])))

@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 use std::sync::Mutex;
 
 use super::real::{Real, sum_of_squares};
-use super::team::lock;
+use super::threads::lock;
 
 /// How far a step moved some weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

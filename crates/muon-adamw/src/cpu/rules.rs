@@ -27,6 +27,11 @@ impl<S: Real> Momentum<S> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn advance(self, g: S, m: &mut S) {
+        *m = self.kept * *m + self.added * g;
+    }
+
     /// Raises `largest` to the direction's largest magnitude.
     #[inline(always)]
     pub(super) fn accumulate<T: Real>(
@@ -38,7 +43,7 @@ impl<S: Real> Momentum<S> {
     ) {
         let mut peak = *largest;
         for ((x, &g), m) in x.iter_mut().zip(g).zip(m) {
-            *m = self.kept * *m + self.added * g;
+            self.advance(g, m);
             let direction = self.of_gradient * g + self.of_momentum * *m;
             peak = peak.max(direction.magnitude_bits());
             *x = (self.factor * direction).cast();

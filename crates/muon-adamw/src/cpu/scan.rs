@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::real::{magnitude, vectorized};
 use super::spans::{for_each_span, runs};
 use super::threads::Threads;
-use crate::element::{Element, with_element};
-use crate::view::View;
+use crate::element::with_element;
+use crate::view::{Element, View};
 
 /// A running maximum of magnitudes that threads share. Their bits sort as they do.
 #[derive(Default)]

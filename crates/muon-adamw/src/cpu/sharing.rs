@@ -4,12 +4,11 @@
 //! none left help the owners (`team`). So one large matrix, or the last of many, is split.
 
 use std::ops::Range;
-use std::panic::resume_unwind;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::team::{Desk, Members, Staff, Team, lock};
-use super::threads::{Pool, Threads};
+use super::team::{Desk, FirstPanic, Members, Staff, Team};
+use super::threads::{Pool, Threads, lock};
 
 /// Less work than this is done before other threads could wake.
 const FEWEST_SHARED_OPERATIONS: f64 = 2e6;
@@ -18,7 +17,7 @@ const STRETCH_OF_SHARE: f64 = 0.25;
 
 /// Cuts the items into stretches that get shorter towards the end (guided self-scheduling, by
 /// Polychronopoulos and Kuck). Neighbours in memory, such as the heads of one weight, then go to
-/// one core, and tiny items do not each cost a word between the cores.
+/// one core, and tiny items do not each take a turn at a shared counter.
 fn stretches(operations: &[f64], owners: usize) -> Vec<Range<usize>> {
     let (mut left, mut room) = (operations.iter().sum::<f64>(), 0.0);
     let mut stretches: Vec<Range<usize>> = Vec::new();
@@ -47,7 +46,8 @@ pub(super) fn share_out<R: Send>(
     let threads = if is_small { &Pool::new(1) } else { threads };
     let stretches = stretches(operations, resources.len());
     let desks: Vec<Desk> = (0..threads.count().max(1)).map(|_| Desk::default()).collect();
-    let (staff, next) = (Staff::new(desks.len()), AtomicUsize::new(0));
+    let (staff, next, panic) =
+        (Staff::new(desks.len()), AtomicUsize::new(0), FirstPanic::default());
     let places = Mutex::new((desks.iter(), resources.into_iter()));
 
     threads.run(&|| {
@@ -63,7 +63,7 @@ pub(super) fn share_out<R: Send>(
             let members = Members::new(&staff, desk);
             while let Some(stretch) = stretches.get(next.fetch_add(1, Relaxed)) {
                 for item in stretch.clone() {
-                    staff.guard(|| work(item, &mut resource, members.team()));
+                    panic.catch(|| work(item, &mut resource, members.team()));
                     members.dismiss();
                 }
             }
@@ -71,9 +71,7 @@ pub(super) fn share_out<R: Send>(
         }
         staff.help(desk);
     });
-    if let Some(payload) = lock(&staff.panic).take() {
-        resume_unwind(payload);
-    }
+    panic.resume();
 }
 
 #[cfg(test)]
@@ -108,7 +106,7 @@ mod tests {
     #[test]
     fn one_item_gets_all_threads_but_no_more_than_it_asks_for() {
         share_out(&Pool::new(6), vec![()], &[LARGE], |_, (), team| {
-            while team.size_for(100) < 6 {
+            while team.recruit(100) < 6 {
                 thread::yield_now();
             }
             for most in [6, 3, 1] {
@@ -129,6 +127,7 @@ mod tests {
     fn a_panic_reaches_the_caller_instead_of_hanging_the_team() {
         share_out(&Pool::new(4), vec![()], &[LARGE; 3], |_, (), team| {
             team.for_each(9, |task| assert!(task != 5, "task 5"));
+            panic!("the owner went on");
         });
     }
 

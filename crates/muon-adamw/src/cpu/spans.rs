@@ -30,7 +30,7 @@ pub(super) fn for_each_span(
         .iter()
         .map(|&size| OPERATIONS_PER_TENSOR + OPERATIONS_PER_ELEMENT * size as f64)
         .collect();
-    share_out(threads, vec![(); threads.count()], &costs, |tensor, (), team| {
+    share_out(threads, vec![(); threads.count().max(1)], &costs, |tensor, (), team| {
         let spans = sizes[tensor].div_ceil(SPAN_ELEMENTS);
         team.for_each(spans, |task| work(tensor, span(task, SPAN_ELEMENTS, sizes[tensor])));
     });
@@ -62,6 +62,8 @@ pub(super) fn runs<E: Element>(
     })
 }
 
+/// # Safety
+/// As for [`read`].
 #[inline(always)]
 unsafe fn gather<E: Element, S: Real>(view: &View<'_>, span: &Range<usize>, values: &mut [S]) {
     for (places, start, stride) in runs::<E>(view, span) {
@@ -76,6 +78,8 @@ unsafe fn gather<E: Element, S: Real>(view: &View<'_>, span: &Range<usize>, valu
     }
 }
 
+/// # Safety
+/// As for [`write`].
 #[inline(always)]
 unsafe fn scatter<E: Element, S: Real>(view: &ViewMut<'_>, span: &Range<usize>, values: &[S]) {
     for (places, start, stride) in runs::<E>(view, span) {

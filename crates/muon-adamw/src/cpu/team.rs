@@ -7,18 +7,16 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::threads::lock;
 
 /// With less of a matrix than this, a thread spends longer fetching the others' results than
 /// computing its own.
 const FEWEST_ENTRIES_PER_THREAD: usize = 8192;
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Waits are short, so sleeping would cost more than it saves. Yielding serves surplus threads.
 #[derive(Default)]
@@ -31,11 +29,42 @@ impl Backoff {
     }
 }
 
+/// Holds a panic back until all threads are done. Unwinding at once would leave them waiting.
+#[derive(Default)]
+pub(super) struct FirstPanic(Mutex<Option<Box<dyn Any + Send>>>);
+
+impl FirstPanic {
+    pub(super) fn catch(&self, body: impl FnOnce()) {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(body)) {
+            lock(&self.0).get_or_insert(payload);
+        }
+    }
+
+    pub(super) fn resume(&self) {
+        let caught = lock(&self.0).take();
+        caught.into_iter().for_each(|payload| resume_unwind(payload));
+    }
+}
+
 /// Tasks that are all done before their owner goes on.
 struct Phase<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     desks: &'a [&'a Desk],
     unfinished: AtomicUsize,
+    panic: FirstPanic,
+}
+
+impl Phase<'_> {
+    /// Runs tasks until no desk has one left, starting at `own`. Returns how many it ran.
+    fn run_tasks(&self, own: &Desk, taken: Option<usize>) -> usize {
+        let seat = self.desks.iter().position(|desk| std::ptr::eq(*desk, own)).unwrap_or(0);
+        let desks = self.desks[seat..].iter().chain(&self.desks[..seat]).enumerate();
+        let tasks = desks.flat_map(|(turn, desk)| std::iter::from_fn(move || desk.take(turn == 0)));
+        taken.into_iter().chain(tasks).fold(0, |done, index| {
+            self.panic.catch(|| (self.task)(index));
+            done + 1
+        })
+    }
 }
 
 /// One thread's tasks, on a cache line of its own.
@@ -65,23 +94,13 @@ impl Desk {
         Some(if from_front { before.start } else { before.end - 1 })
     }
 
-    /// Works on the phase that this desk was dealt, until no desk has a task of it left.
-    /// Returns whether this desk had one.
-    fn work(&self, staff: &Staff<'_>) -> bool {
+    /// Works on the phase that this desk was dealt. Returns whether it had a task.
+    fn work(&self) -> bool {
         let Some(first) = self.take(true) else { return false };
         // SAFETY: the owner keeps a phase, and its desks, until every task of it is reported done.
         // This thread has taken one, and reports last of all.
         let phase = unsafe { &*self.phase.load(Relaxed) };
-        let mut done = 0;
-        let mut run = |index| {
-            staff.guard(|| (phase.task)(index));
-            done += 1;
-        };
-        run(first);
-        let seat = phase.desks.iter().position(|desk| std::ptr::eq(*desk, self)).unwrap_or(0);
-        for (turn, desk) in phase.desks[seat..].iter().chain(&phase.desks[..seat]).enumerate() {
-            std::iter::from_fn(|| desk.take(turn == 0)).for_each(&mut run);
-        }
+        let done = phase.run_tasks(self, Some(first));
         phase.unfinished.fetch_sub(done, Release);
         true
     }
@@ -95,7 +114,6 @@ pub(super) struct Staff<'a> {
     pub owners: AtomicUsize,
     idle: Mutex<Vec<&'a Desk>>,
     idle_count: AtomicUsize,
-    pub panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl<'a> Staff<'a> {
@@ -103,19 +121,12 @@ impl<'a> Staff<'a> {
         Self { threads, ..Self::default() }
     }
 
-    /// Keeps a panic for the caller of the run. Unwinding would leave other threads waiting.
-    pub(super) fn guard(&self, body: impl FnOnce()) {
-        if let Err(payload) = catch_unwind(AssertUnwindSafe(body)) {
-            *lock(&self.panic) = Some(payload);
-        }
-    }
-
     /// Lends this desk's thread to the owners, until they have all finished.
     pub(super) fn help(&self, desk: &'a Desk) {
         self.change_idle(|idle| idle.push(desk));
         let mut waiting = Backoff::default();
         while self.owners.load(Relaxed) > 0 {
-            if desk.work(self) { waiting = Backoff::default() } else { waiting.pause() }
+            if desk.work() { waiting = Backoff::default() } else { waiting.pause() }
         }
     }
 
@@ -175,20 +186,26 @@ impl Share for Members<'_> {
 
     fn share(&self, size: usize, tasks: Range<usize>, task: &(dyn Fn(usize) + Sync)) {
         let desks = &lock(&self.desks)[..size];
-        let phase = Phase { task, desks, unfinished: AtomicUsize::new(tasks.len()) };
+        let phase = Phase {
+            task,
+            desks,
+            unfinished: AtomicUsize::new(tasks.len()),
+            panic: FirstPanic::default(),
+        };
         let start = |seat: usize| tasks.start + (tasks.len() * seat).div_ceil(size);
         for (seat, desk) in desks.iter().enumerate() {
             desk.deal(&phase, start(seat)..start(seat + 1));
         }
-        desks[0].work(self.staff);
+        let done = phase.run_tasks(desks[0], None);
         let mut waiting = Backoff::default();
-        while phase.unfinished.load(Acquire) > 0 {
+        while phase.unfinished.load(Acquire) > done {
             waiting.pause();
         }
+        phase.panic.resume();
     }
 }
 
-/// An owner's way to split its item.
+/// An owner's way to split its item. A task must not use the team that runs it.
 #[derive(Clone, Copy)]
 pub(super) struct Team<'a> {
     members: &'a dyn Share,
@@ -206,8 +223,8 @@ impl Team<'_> {
         self.at_most(entries / FEWEST_ENTRIES_PER_THREAD)
     }
 
-    /// How many threads would work on `tasks` tasks now.
-    pub(super) fn size_for(self, tasks: usize) -> usize {
+    /// Takes on idle threads for this many tasks, and returns how many threads would work on them.
+    pub(super) fn recruit(self, tasks: usize) -> usize {
         match self.most.min(tasks) {
             ..=1 => 1,
             wanted => self.members.recruit(wanted),
@@ -217,7 +234,7 @@ impl Team<'_> {
     /// Calls `task` once for each index below `count`, in any order and on any threads.
     pub(super) fn for_each(self, count: usize, task: impl Fn(usize) + Sync) {
         for index in 0..count {
-            let size = self.size_for(count - index);
+            let size = self.recruit(count - index);
             if size > 1 && count <= Desk::MOST_TASKS {
                 return self.members.share(size, index..count, &task);
             }

@@ -1,7 +1,12 @@
 //! Where the back end's threads come from.
 
 use std::num::NonZero;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Panics are caught and passed on, so a poisoned lock tells nothing new.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// A source of threads. A framework can lend its own, so that two pools do not compete.
 pub trait Threads: Sync {
@@ -27,7 +32,7 @@ impl Pool {
 
     fn shared(self) -> Option<Arc<rayon::ThreadPool>> {
         static SHARED: Mutex<Option<(u32, Arc<rayon::ThreadPool>)>> = Mutex::new(None);
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&SHARED);
         let process = std::process::id();
         // A pool from before a fork has no threads here. Even dropping it would touch their locks.
         std::mem::forget(shared.take_if(|(owner, _)| *owner != process));

@@ -67,7 +67,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
 
     /// The largest patch side that leaves every thread enough of `tasks(side)`.
     fn patch_side(team: Team<'_>, tasks: impl Fn(usize) -> usize) -> usize {
-        let wanted = match team.size_for(tasks(2)) {
+        let wanted = match team.recruit(tasks(2)) {
             1 => 1,
             threads => threads * TASKS_PER_THREAD,
         };

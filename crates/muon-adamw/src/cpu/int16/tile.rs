@@ -26,7 +26,7 @@ struct Operands {
     right_step: usize,
     output_step: usize,
     output: Square,
-    quads: usize,
+    rounds: usize,
     alpha: f32,
     /// The panel to prefetch.
     upcoming: *const Line,
@@ -55,7 +55,7 @@ pub(super) unsafe fn multiply<V: Vector>(
         right_step: right.panel_lines(block),
         output_step,
         output,
-        quads: left.columns(block).len().div_ceil(4),
+        rounds: left.columns(block).len().div_ceil(4 * V::QUADS_PER_ROUND),
         alpha,
         upcoming: std::ptr::null(),
     };
@@ -108,7 +108,8 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const FETCHE
     operands: Operands,
     rows: Range<usize>,
 ) {
-    let Operands { right_step, output_step, output, quads, alpha, upcoming, .. } = operands;
+    let Operands { right_step, output_step, output, rounds, alpha, upcoming, .. } = operands;
+    let quads = rounds * V::QUADS_PER_ROUND;
     // The panel and the lane at which output vector `c` starts.
     let place = |c: usize| (c * V::LANES / PANEL, c * V::LANES % PANEL);
     for first in rows.step_by(ROWS) {
@@ -130,34 +131,35 @@ unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize, const FETCHE
                     }
                 }
             }
-            for quad in 0..quads {
-                let line = HEADER + 2 * quad;
-                if FETCHES {
-                    // Each tile fetches its share of the upcoming panel.
-                    prefetch(upcoming.wrapping_byte_add((first * quads + ROWS * quad) * 8), 1);
-                }
-                if V::WINOGRAD {
-                    for r in 0..ROWS {
-                        let (a0, a1) =
-                            (v.splat_int(*left(line, r)), v.splat_int(*left(line + 1, r)));
-                        for c in 0..VECTORS {
-                            let (b0, b1) = (load(right(line, c)), load(right(line + 1, c)));
-                            sums[r][c] =
-                                v.dot(sums[r][c], v.add_pairs(a0, b1), v.add_pairs(a1, b0));
-                        }
+            for round in 0..rounds {
+                for quad in (0..V::QUADS_PER_ROUND).map(|part| round * V::QUADS_PER_ROUND + part) {
+                    let line = HEADER + 2 * quad;
+                    if FETCHES {
+                        // Each tile fetches its share of the upcoming panel.
+                        prefetch(upcoming.wrapping_byte_add((first * quads + ROWS * quad) * 8), 1);
                     }
-                } else {
-                    for line in [line, line + 1] {
+                    if V::WINOGRAD {
                         for r in 0..ROWS {
-                            let a = v.splat_int(*left(line, r));
+                            let (a0, a1) =
+                                (v.splat_int(*left(line, r)), v.splat_int(*left(line + 1, r)));
                             for c in 0..VECTORS {
-                                sums[r][c] = v.dot(sums[r][c], a, load(right(line, c)));
+                                let (b0, b1) = (load(right(line, c)), load(right(line + 1, c)));
+                                sums[r][c] =
+                                    v.dot(sums[r][c], v.add_pairs(a0, b1), v.add_pairs(a1, b0));
+                            }
+                        }
+                    } else {
+                        for line in [line, line + 1] {
+                            for r in 0..ROWS {
+                                let a = v.splat_int(*left(line, r));
+                                for c in 0..VECTORS {
+                                    sums[r][c] = v.dot(sums[r][c], a, load(right(line, c)));
+                                }
                             }
                         }
                     }
                 }
             }
-
             for c in 0..VECTORS {
                 let (panel, lane) = place(c);
                 let right_scale = v.mul(load(right(SCALE, c)), v.splat(alpha));

@@ -28,6 +28,8 @@ pub(super) trait Vector: Copy + Send + Sync {
     const TILE: Tile;
     /// Whether to trade half of the multiplications for additions; see `tile`.
     const WINOGRAD: bool = false;
+    /// How many times four columns the tile loop takes between two branches: 1, 2 or 4.
+    const QUADS_PER_ROUND: usize = 1;
     /// The side, in panels, of the largest patch of output that fits in L2 with its operands.
     const LARGEST_PATCH: usize = 8;
     type Float: bytemuck::Pod;

@@ -78,6 +78,8 @@ instruction_set! {
     Avx2, ["avx2", "fma"],
     const TILE: Tile = Tile::FourBy16;
     const WINOGRAD: bool = true;
+    // With one, the loop is bound by dispatch, and 4% slower wherever the linker misaligns it.
+    const QUADS_PER_ROUND: usize = 2;
     eight_lanes!();
     intrinsics! {
         fn dot(sum: __m256i, a: __m256i, b: __m256i) -> __m256i =
