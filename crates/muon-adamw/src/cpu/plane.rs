@@ -102,7 +102,7 @@ impl<'a, T: Real> Plane<'a, T> {
         };
         let across = length.div_ceil(most_places);
         let width = length.div_ceil(across).next_multiple_of(16);
-        let height = TASK_ELEMENTS / width;
+        let height = (TASK_ELEMENTS / width).min(lines.div_ceil(team.recruit(lines)));
         let across = length.div_ceil(width);
         team.for_each(lines.div_ceil(height) * across, |patch| {
             task(span(patch / across, height, lines), span(patch % across, width, length));

@@ -84,7 +84,7 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
     }
 
     fn pack_x(&self, by_lines: bool) -> Packed<'a> {
-        const PANELS_PER_TASK: usize = 8;
+        const PANELS_PER_TASK: usize = 4;
         let packed = if by_lines { self.by_lines } else { self.by_places };
         let (count, blocks) = (packed.panels() * packed.blocks(), packed.blocks());
         self.for_each(
