@@ -41,8 +41,9 @@ impl FirstPanic {
     }
 
     pub(super) fn resume(&self) {
-        let caught = lock(&self.0).take();
-        caught.into_iter().for_each(|payload| resume_unwind(payload));
+        if let Some(payload) = lock(&self.0).take() {
+            resume_unwind(payload);
+        }
     }
 }
 
