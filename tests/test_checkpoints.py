@@ -116,6 +116,7 @@ MISFITS = [
     (in_group(0, muon_transposed=True), "muon_transposed"),
     (in_group(0, ns_batch_size=2), "ns_batch_size.*keep_execution_options=True"),
     (in_group(0, ns_backend="torch"), "ns_backend.*keep_execution_options=True"),
+    (in_group(0, param_names=torch.ones(3)), "not a whole MuonAdamW"),
     (in_group(0, momentum=7), "momentum=7"),
     (in_group(0, steps_taken="many"), "steps_taken is 'many'"),
     (in_group(0, muon_adamw_format=99), "format 99.*upgrade"),
@@ -171,6 +172,11 @@ def test_a_damaged_checkpoint_is_refused_or_can_be_stepped(data):
     try:
         optimizer.load_state_dict(checkpoint)
     except ValueError:
+        assert_same(snapshot(optimizer), before)
+        return
+    if key == "lr" and holder.get(key) == -1:  # A finished schedule can leave one, so it loads.
+        with pytest.raises(ValueError, match=r"lr=-1\.0 is invalid"):
+            train(optimizer, [1])
         assert_same(snapshot(optimizer), before)
     else:
         assert all(p.isfinite().all() for p in params_of(train(optimizer, [1])))

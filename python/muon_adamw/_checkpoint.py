@@ -43,7 +43,7 @@ def prepare_load(
     try:
         saved_groups, saved_state = checkpoint["param_groups"], checkpoint["state"]
         saved = [(at_rest(dict(g)), _describe_saved(g, saved_state)) for g in saved_groups]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             "this is not a whole MuonAdamW checkpoint; pass what state_dict() returned. For "
             "another optimizer's, load it there and call adopt_state(that_optimizer)"
