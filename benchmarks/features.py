@@ -83,16 +83,19 @@ def interfaces() -> None:
 
 def variants() -> None:
     options = {
+        "default": {},
         "NorMuon": {"normuon_beta2": 0.95},
         "cautious decay": {"cautious_decay": True},
         "Polar Express": {"ns_coefficients": "polar_express"},
         "track_updates": {"track_updates": True},
     }
     for name in ("toy", "GPT-2 layer", "heads"):
-        build = partial(ours, SAMPLES[name], workloads.gradients(SAMPLES[name], CPU))
-        relative(
-            name, {"default": build().step} | {k: build(**o).step for k, o in options.items()}, 9
-        )
+        workload = SAMPLES[name]
+        grads = workloads.gradients(workload, CPU)
+        steps = {key: ours(workload, grads, **each).step for key, each in options.items()}
+        halves = [grad.bfloat16() for grad in grads]
+        steps["bfloat16 parameters"] = ours(workload, halves, master_weights=True).step
+        relative(name, steps, 9)
 
 
 def scaling() -> None:
@@ -110,6 +113,18 @@ def scaling() -> None:
         relative(name, dict.fromkeys(threads, step_of(workload)), threads=threads)
     layer = gpt_layer(256)
     relative("256 wide", {"4 layers": step_of(4 * layer), "40 layers": step_of(40 * layer)})
+
+
+def scratch() -> None:
+    """Scratch memory over 1,000 steps, with and without a limit."""
+    workload = SAMPLES["toy"]
+    for limit in (None, 1 << 20):
+        contender = ours(workload, workloads.gradients(workload, CPU), ns_batch_max_bytes=limit)
+        sizes = set()
+        for _ in range(1000):
+            contender.step()
+            sizes.add(contender.optimizer._cpu.scratch_bytes)
+        print(f"ns_batch_max_bytes={limit}: from {min(sizes):,} to {max(sizes):,} bytes")
 
 
 def host_overhead() -> None:
@@ -159,7 +174,8 @@ def hybrid() -> None:
 
 def main() -> None:
     parts = {
-        f.__name__: f for f in (precisions, interfaces, variants, scaling, host_overhead, hybrid)
+        f.__name__: f
+        for f in (precisions, interfaces, variants, scaling, scratch, host_overhead, hybrid)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
