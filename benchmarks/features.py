@@ -28,12 +28,15 @@ Steps = dict[str, Callable[[], object]]
 
 
 def relative(
-    title: str, steps: Steps, rounds: int = ROUNDS, threads: dict[str, int] | None = None
+    title: str,
+    steps: Steps,
+    rounds: int = ROUNDS,
+    prepare: Callable[[str], object] = lambda _: None,
 ) -> list[float]:
     """Prints and returns the time of each step over that of the first."""
     for step in steps.values():
         step()
-    (base_name, base), *others = timing.interleaved(steps, rounds, CPU, threads).items()
+    (base_name, base), *others = timing.interleaved(steps, rounds, CPU, prepare).items()
     cells = ", ".join(f"{name} {seconds / base:.2f}" for name, seconds in others)
     print(f"{title}: {base_name} {1e3 * base:.1f} ms = 1, {cells}", flush=True)
     return [seconds / base for _, seconds in others]
@@ -103,14 +106,17 @@ def scaling() -> None:
         return ours(workload, workloads.gradients(workload, CPU)).step
 
     alone = {"one 768x768": [linear(768, 768)], "one 1536x4096": [linear(1536, 4096)]}
-    threads, square = {"two threads": 2, "one": 1}, torch.ones(1024, 1024)
-    relative(
-        "control: PyTorch's own product",
-        dict.fromkeys(threads, lambda: square @ square),
-        threads=threads,
-    )
-    for name, workload in (SAMPLES | alone).items():
-        relative(name, dict.fromkeys(threads, step_of(workload)), threads=threads)
+    usual, square = torch.get_num_threads(), torch.ones(1024, 1024)
+    steps = {"control: PyTorch's own product": lambda: square @ square}
+    steps |= {name: step_of(workload) for name, workload in (SAMPLES | alone).items()}
+    threads = {"two threads": 2, "one": 1}
+    for name, step in steps.items():
+        relative(
+            name,
+            dict.fromkeys(threads, step),
+            prepare=lambda turn: torch.set_num_threads(threads[turn]),
+        )
+    torch.set_num_threads(usual)
     layer = gpt_layer(256)
     relative("256 wide", {"4 layers": step_of(4 * layer), "40 layers": step_of(40 * layer)})
 
@@ -130,16 +136,22 @@ def scratch() -> None:
 def host_overhead() -> None:
     """The same 2,000 matrices as separate parameters, and as one."""
     apart, together = 2000 * [linear(8, 8)], [workloads.stack(2000, 8, 8)]
-    steps = {
-        name: ours(workload, workloads.gradients(workload, CPU)).step
+    optimizers = {
+        name: ours(workload, workloads.gradients(workload, CPU)).optimizer
         for name, workload in {"apart": apart, "together": together}.items()
     }
     vectors = [[parameter_for(torch.randn(8)) for _ in range(2000)] for _ in range(2)]
-    steps["AdamW side"] = MuonAdamW([{"params": vectors[0], "algorithm": "adamw"}]).step
-    steps["fused AdamW"] = torch.optim.AdamW(vectors[1], fused=True).step
-    each = {
-        name: 1e6 * seconds / 2000 for name, seconds in timing.interleaved(steps, ROUNDS).items()
-    }
+    optimizers["AdamW side"] = MuonAdamW([{"params": vectors[0], "algorithm": "adamw"}])
+    optimizers["fused AdamW"] = torch.optim.AdamW(vectors[1], fused=True)
+
+    def renew_gradients(name: str) -> None:
+        """As a backward pass does. A new tensor costs more to look at than a known one."""
+        for parameter in optimizers[name].param_groups[0]["params"]:
+            parameter.grad = parameter.grad.clone()
+
+    steps = {name: optimizer.step for name, optimizer in optimizers.items()}
+    seconds = timing.interleaved(steps, ROUNDS, CPU, renew_gradients)
+    each = {name: 1e6 * total / 2000 for name, total in seconds.items()}
     print(
         f"microseconds per parameter: Muon's host overhead {each['apart'] - each['together']:.2f}; "
         f"whole AdamW side {each['AdamW side']:.2f}, torch.optim.AdamW {each['fused AdamW']:.2f}"

@@ -29,13 +29,12 @@ def interleaved(
     steps: Mapping[str, Callable[[], object]],
     rounds: int,
     device: torch.device | None = None,
-    threads: Mapping[str, int] | None = None,
+    prepare: Callable[[str], object] = lambda _: None,
 ) -> dict[str, float]:
     """The median seconds of each step, taken in turns. Quick ones get more rounds.
 
-    `threads` gives each step its own number of threads, which is set before its time starts.
+    `prepare` is given the name of each step before its time starts.
     """
-    usual_threads = torch.get_num_threads()
     device = device or torch.device("cpu")
     times: dict[str, list[float]] = {name: [] for name in steps}
     began = time.perf_counter()
@@ -43,15 +42,12 @@ def interleaved(
         if done >= rounds and time.perf_counter() - began > _LEAST_SECONDS:
             break
         for name, step in steps.items():
-            if threads:
-                torch.set_num_threads(threads[name])
+            prepare(name)
             _backward_pass(device)
             start = time.perf_counter()
             step()
             _finish(device)
             times[name].append(time.perf_counter() - start)
-    if threads:
-        torch.set_num_threads(usual_threads)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
