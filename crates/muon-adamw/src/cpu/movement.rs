@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 use std::sync::Mutex;
 
-use super::real::{Real, sum_of_squares};
+use super::real::{Real, sum_of_squares, vectorized};
 use super::threads::lock;
 
 /// How far a step moved some weights.
@@ -58,13 +58,25 @@ impl<'a, S: Real> Meter<'a, S> {
     pub(super) fn watch(&mut self, weights: &mut [S], change: impl FnOnce(&mut [S])) {
         if self.total.is_some() {
             weights.clone_into(&mut self.before);
-            self.moved.weight_squared += sum_of_squares(weights);
         }
         change(weights);
         if self.total.is_some() {
-            self.before.iter_mut().zip(weights).for_each(|(old, new)| *old = *new - *old);
-            self.moved.change_squared += sum_of_squares(&self.before);
+            self.compare(weights);
         }
+    }
+
+    /// Inlined into its callers, the sums lose their vectors.
+    #[inline(never)]
+    fn compare(&mut self, weights: &[S]) {
+        let before = &mut self.before[..];
+        self.moved += vectorized(
+            #[inline(always)]
+            || {
+                let weight_squared = sum_of_squares(before);
+                before.iter_mut().zip(weights).for_each(|(old, &new)| *old = new - *old);
+                Movement { change_squared: sum_of_squares(before), weight_squared }
+            },
+        );
     }
 }
 

@@ -84,11 +84,13 @@ impl<S: Real> Descent<S> {
 
     #[inline(always)]
     pub(super) fn apply<T: Real>(self, weights: &mut [S], update: &[T]) {
+        // A choice between two fields would become one between addresses, which does not vectorise.
+        let Self { rate, kept_if_agreeing, kept_if_opposed } = self;
         for (weight, update) in weights.iter_mut().zip(update) {
             let update = update.cast::<S>();
             let agrees = update * *weight >= S::ZERO;
-            let kept = if agrees { self.kept_if_agreeing } else { self.kept_if_opposed };
-            *weight = kept * *weight - self.rate * update;
+            let kept = if agrees { kept_if_agreeing } else { kept_if_opposed };
+            *weight = kept * *weight - rate * update;
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::layout::Axis;
 use crate::view::{Element, View, ViewMut};
 
 /// Long enough for the prefetchers, and short enough that its buffers stay in the L2 cache.
-const SPAN_ELEMENTS: usize = 1 << 14;
+const SPAN_ELEMENTS: usize = 1 << 15;
 /// The time of a pass over memory, counted in operations of the tile loop.
 const OPERATIONS_PER_TENSOR: f64 = 1e4;
 const OPERATIONS_PER_ELEMENT: f64 = 30.0;
