@@ -190,12 +190,12 @@ def test_native_bits_do_not_depend_on_threads(threads, dtype):
     def run(count):
         threads(count)
         torch.manual_seed(0)
-        shapes = [(420, 530), (700, 90), (3, 9000), *10 * [(33, 70)]]
+        shapes = [(420, 530), (700, 90), (3, 9000), (9000, 7), *10 * [(33, 70)]]
         group = muon(*(parameter(*shape) for shape in shapes), normuon_beta2=0.9)
         return snapshot(train(MuonAdamW([group], ns_dtype=dtype, track_updates=True), range(2)))
 
     expected = run(1)
-    for count in (2, 3, 32):
+    for count in (2, 3, 32, 128):
         assert_same(run(count), expected)
 
 
