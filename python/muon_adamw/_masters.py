@@ -21,18 +21,16 @@ class Masters:
                 )
             else:
                 self._others.append(work)
-        self._native = _core.Masters(native) if native else None
+        self._native = _core.Masters(native)
 
     def take_outside_writes(self) -> None:
         """An entry that is no longer its rounded master was written by the user, and is kept."""
-        if self._native:
-            self._native.take_outside_writes(torch.get_num_threads())
+        self._native.take_outside_writes(torch.get_num_threads())
         for work in self._others:
             _take_outside_writes_in_stacks(work)
 
     def round_into_parameters(self) -> None:
-        if self._native:
-            self._native.round_into_parameters(torch.get_num_threads())
+        self._native.round_into_parameters(torch.get_num_threads())
         for work in self._others:
             torch._foreach_copy_(work.params, work.weights)
 

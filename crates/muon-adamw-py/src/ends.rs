@@ -2,23 +2,24 @@
 
 use muon_adamw::cpu::{self, Movement};
 use muon_adamw::overlap::{self, Region};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::cpu::detached;
-use crate::errors::{exception, shared_memory};
+use crate::errors::exception;
 use crate::options::PyOptions;
 use crate::tensors::{Tensors, common_length};
 use crate::threads::TorchThreads;
 
 /// Checks that the lists pair up, and that no tensor shares memory with its partners. Only those
 /// of the first list are not written.
-fn check_partners(py: Python<'_>, lists: &[&Tensors]) -> PyResult<usize> {
+fn check_partners(lists: &[&Tensors]) -> PyResult<usize> {
     let count = common_length(lists)?;
     for index in 0..count {
         let regions: Vec<Region<'_>> =
             lists.iter().enumerate().map(|(at, list)| list.views()[index].region(at > 0)).collect();
         if overlap::find(&regions).is_some() {
-            return Err(shared_memory([0, 1].map(|at| lists[at].label(py, index))));
+            return Err(PyValueError::new_err("a gradient shares memory with its state; clone it"));
         }
     }
     Ok(count)
@@ -34,7 +35,7 @@ pub fn accumulate(
     threads: usize,
 ) -> PyResult<()> {
     let lists: Vec<&Tensors> = [gradients, momenta].into_iter().chain(directions).collect();
-    for index in 0..check_partners(py, &lists)? {
+    for index in 0..check_partners(&lists)? {
         let (gradient, mut momentum) = (&gradients.views()[index], momenta.writable(py, index)?);
         let mut direction = directions.map(|list| list.writable(py, index)).transpose()?;
         let threads = &TorchThreads(threads);
@@ -56,7 +57,7 @@ pub fn apply(
     threads: usize,
 ) -> PyResult<(f64, f64)> {
     let mut total = Movement::default();
-    for index in 0..check_partners(py, &[updates, weights])? {
+    for index in 0..check_partners(&[updates, weights])? {
         let (update, mut weight) = (&updates.views()[index], weights.writable(py, index)?);
         let run = || cpu::apply(&options.0, update, &mut weight, measure, &TorchThreads(threads));
         total += detached(py, run)?.map_err(exception)?;

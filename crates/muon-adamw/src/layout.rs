@@ -118,8 +118,7 @@ impl Layout {
 
     /// Whether the elements fill a stretch of memory, each once.
     pub fn is_dense(&self) -> bool {
-        self.is_contiguous()
-            || matches!(self.in_memory_order().0[..], [] | [Axis { stride: 1, .. }])
+        matches!(self.in_memory_order().0[..], [] | [Axis { stride: 1, .. }])
     }
 
     /// Whether two elements may lie at one offset, as in an expanded tensor.

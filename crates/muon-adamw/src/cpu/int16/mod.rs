@@ -100,15 +100,19 @@ impl Kernel {
         scratch: &'a mut [u8],
         team: Team<'_>,
     ) -> f64 {
-        let run = |plane, scratch| with_vector!(self, v => products::orthogonalize(v, plane, recipe, prescale, scratch, team));
-        if plane.extent.length >= PANEL {
+        let has_short_lines = plane.extent.length < PANEL;
+        let x = if has_short_lines {
+            short_lines::spread(plane)
+        } else {
             // SAFETY: no task is running.
             unsafe { plane.clear_padding(PANEL) };
-            return run(plane, scratch);
+            plane
+        };
+        let gain =
+            with_vector!(self, v => products::orthogonalize(v, x, recipe, prescale, scratch, team));
+        if has_short_lines {
+            short_lines::squeeze(x);
         }
-        let padded = short_lines::spread(plane);
-        let gain = run(padded, scratch);
-        short_lines::squeeze(padded);
         gain
     }
 }
