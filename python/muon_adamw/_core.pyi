@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import Any, Literal, final
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ FORMAT_VERSION: int
 MOMENTUM: str
 ROW_MOMENT: str
 MASTER: str
+STATE_NAMES: list[str]  # every entry that any options can ask for
 COUNTERS: list[str]
 MOST_SKIPS_IN_A_ROW: int
 NORMUON_EPS: float
@@ -18,6 +19,18 @@ class Geometry:
     transposed: bool
     view: tuple[int, int, int, int]  # count, repeats, period, columns
     parts: list[tuple[int, int, float]]  # start and size within the period, scale
+
+@final
+class StateEntry:
+    """One tensor of a parameter's state."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    initial: Literal["zeros", "parameter"]
+    # A "per_row" entry is whole on every rank, and each matrix's owner updates its rows.
+    sharding: Literal["like_parameter", "replicated", "per_row"]
+    essential: bool  # whether every saved state has it
 
 @final
 class Options:
@@ -31,6 +44,7 @@ class Options:
     def mistaken_name(key: str) -> str | None: ...
     def gradient_limit(self, parameter: str) -> float: ...
     def state_entries(self, shape: Sequence[int]) -> list[tuple[str, list[int]]]: ...
+    def state_schema(self, shape: Sequence[int], dtype_name: str) -> list[StateEntry]: ...
     def geometry(self, shape: Sequence[int]) -> Geometry: ...
     def coefficient_table(self) -> tuple[float, list[tuple[float, float, float]]]: ...
     def working_dtype(self, fast_float16: bool) -> str: ...

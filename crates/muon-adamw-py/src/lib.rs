@@ -10,6 +10,7 @@ mod masters;
 mod options;
 mod owners;
 mod routing;
+mod schema;
 mod tensors;
 mod threads;
 mod values;
@@ -24,6 +25,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add_class::<options::PyOptions>()?;
     module.add_class::<options::PyGeometry>()?;
+    module.add_class::<schema::StateEntry>()?;
     module.add_class::<tensors::Tensors>()?;
     module.add_class::<cpu::Jobs>()?;
     module.add_class::<cpu::PyCpu>()?;
@@ -50,6 +52,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MOMENTUM", state::MOMENTUM)?;
     module.add("ROW_MOMENT", state::ROW_MOMENT)?;
     module.add("MASTER", state::MASTER)?;
+    module.add("STATE_NAMES", state::names().collect::<Vec<_>>())?;
     module.add("COUNTERS", state::COUNTERS)?;
     module.add("MOST_SKIPS_IN_A_ROW", state::MOST_SKIPS_IN_A_ROW)?;
     module.add("NORMUON_EPS", muon_adamw::cpu::NORMUON_EPS)?;

@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::errors::exception;
+use crate::schema::StateEntry;
 use crate::values::{settings, to_python};
 
 /// (target, left, right, α, β, γ).
@@ -53,8 +54,13 @@ impl PyOptions {
     }
 
     fn state_entries(&self, shape: Vec<usize>) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
-        let entries = state::entries(&self.0, &shape).map_err(exception)?;
+        let entries = state::schema(&self.0, &shape, Dtype::Float32).map_err(exception)?;
         Ok(entries.into_iter().map(|entry| (entry.name, entry.shape)).collect())
+    }
+
+    fn state_schema(&self, shape: Vec<usize>, dtype_name: &str) -> PyResult<Vec<StateEntry>> {
+        let entries = state::schema(&self.0, &shape, dtype(dtype_name)?).map_err(exception)?;
+        Ok(entries.into_iter().map(StateEntry::from).collect())
     }
 
     fn geometry(&self, shape: Vec<usize>) -> PyResult<PyGeometry> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::tuple;
-use crate::options::{Options, Setting, Settings, Value};
+use crate::options::{Dtype, Options, Setting, Settings, Value};
 use crate::{Error, Result, state};
 
 /// The group entry that holds [`FORMAT_VERSION`]. It also marks a checkpoint as ours.
@@ -158,12 +158,12 @@ fn state_fault(options: &Options, shape: &[usize], saved: &SavedParameter) -> Op
     if saved.state.is_empty() {
         return None;
     }
-    let mut entries = match state::entries(options, shape) {
+    // The saved parameter may have had any type, and half precision has the most entries.
+    let entries = match state::schema(options, shape, Dtype::BFloat16) {
         Ok(entries) => entries,
         Err(error) => return Some(error.to_string()),
     };
-    entries.push(state::Entry { name: state::MASTER, shape: shape.to_vec(), essential: false });
-    entries.iter().find_map(|state::Entry { name, shape, essential }| {
+    entries.iter().find_map(|state::Entry { name, shape, essential, .. }| {
         match saved.state.get(*name) {
             None => essential.then(|| format!("its saved state has no {name}")),
             Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),

@@ -43,10 +43,9 @@ impl Parameter {
         &self,
         options: &Options,
     ) -> Result<Vec<(&'static str, Vec<usize>)>> {
-        let entries = state::entries(options, &self.shape)?.into_iter();
+        let entries = state::schema(options, &self.shape, self.dtype)?.into_iter();
         let tensors = entries.map(|entry| (entry.name, entry.shape));
-        let master = self.has_master().then(|| (state::MASTER, self.shape.clone()));
-        Ok(tensors.filter(|(name, _)| *name != state::STEP).chain(master).collect())
+        Ok(tensors.filter(|(name, _)| *name != state::STEP).collect())
     }
 }
 

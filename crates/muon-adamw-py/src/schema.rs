@@ -1,0 +1,29 @@
+//! The state schema.
+
+use muon_adamw::state::{Entry, Initial, Placement};
+use pyo3::prelude::*;
+
+#[pyclass(frozen, get_all, module = "muon_adamw._core")]
+pub struct StateEntry {
+    name: &'static str,
+    shape: Vec<usize>,
+    dtype: &'static str,
+    initial: &'static str,
+    sharding: &'static str,
+    essential: bool,
+}
+
+impl From<Entry> for StateEntry {
+    fn from(Entry { name, shape, dtype, initial, sharding, essential, .. }: Entry) -> Self {
+        let initial = match initial {
+            Initial::Zeros => "zeros",
+            Initial::Parameter => "parameter",
+        };
+        let sharding = match sharding {
+            Placement::LikeParameter => "like_parameter",
+            Placement::Replicated => "replicated",
+            Placement::PerRow => "per_row",
+        };
+        Self { name, shape, dtype: dtype.name(), initial, sharding, essential }
+    }
+}
