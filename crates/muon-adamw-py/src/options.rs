@@ -1,8 +1,8 @@
 //! A group's checked options, and what follows from them.
 
+use muon_adamw::batching::{self, Limits, Member};
 use muon_adamw::geometry::Geometry;
 use muon_adamw::options::{self, Dtype, Options};
-use muon_adamw::plan::{self, Limits, Member};
 use muon_adamw::recipe::{Arithmetic, Product, Recipe, working_dtype};
 use muon_adamw::state;
 use pyo3::exceptions::{PyAttributeError, PyValueError};
@@ -98,13 +98,13 @@ impl PyOptions {
 
     fn scratch_bytes(&self, shape: Vec<usize>, state: &str, working: &str) -> PyResult<usize> {
         let geometry = Geometry::new(&shape, &self.0).map_err(exception)?;
-        Ok(plan::stacked_scratch_bytes(&geometry, dtype(state)?, dtype(working)?))
+        Ok(batching::stacked_scratch_bytes(&geometry, dtype(state)?, dtype(working)?))
     }
 
     fn batches(&self, members: Vec<(usize, usize, bool)>) -> Vec<(Vec<usize>, usize)> {
         let member = |(bucket, scratch_bytes, active)| Member { bucket, scratch_bytes, active };
         let members: Vec<Member> = members.into_iter().map(member).collect();
-        let batches = plan::batches(&members, Limits::of(&self.0));
+        let batches = batching::batches(&members, Limits::of(&self.0));
         batches.into_iter().map(|batch| (batch.members, batch.padded_size)).collect()
     }
 }

@@ -7,11 +7,12 @@
 //! | Train | [`MuonAdamW`], [`Group`], [`Options`], [`Update`] |
 //! | Let roles decide which side gets what | [`routing`] |
 //! | Step tensors with strides | [`view`], [`layout`] |
-//! | Adapt a framework | [`optimizer::Ledger`], and [`geometry`], [`recipe`] and [`plan`] for a device |
+//! | Adapt a framework | [`optimizer::Ledger`], and [`geometry`], [`recipe`] and [`batching`] for a device |
 //! | Run Newton-Schulz alone | [`cpu::MuonJob::orthogonalize`] |
 
 #![warn(missing_docs)]
 
+pub mod batching;
 pub mod checkpoint;
 pub mod cpu;
 mod element;
@@ -22,7 +23,6 @@ pub mod optimizer;
 pub mod options;
 pub mod overlap;
 pub mod owners;
-pub mod plan;
 pub mod recipe;
 pub mod routing;
 pub mod state;

@@ -8,11 +8,11 @@ use std::collections::HashMap;
 
 use candle_core::{DType, Result, Tensor, Var};
 use muon_adamw::Outcome;
+use muon_adamw::batching::{self, Limits, Member};
 use muon_adamw::cpu::Movement;
 use muon_adamw::geometry::Geometry;
 use muon_adamw::optimizer::{Ledger, State};
 use muon_adamw::options::Algorithm;
-use muon_adamw::plan::{self, Limits, Member};
 use muon_adamw::state::MASTER;
 
 use crate::optimizer::Active;
@@ -137,12 +137,13 @@ fn batches<'a>(ledger: &Ledger, active: &'a [Active<'a>]) -> Result<Vec<Vec<&'a 
             let working = iteration::working_dtype(options);
             Ok(Member {
                 bucket: *buckets.entry((shape, state, var.device().location())).or_insert(index),
-                scratch_bytes: plan::stacked_scratch_bytes(&geometry, state, working),
+                scratch_bytes: batching::stacked_scratch_bytes(&geometry, state, working),
                 active: true,
             })
         });
-        let planned = plan::batches(&members.collect::<Result<Vec<_>>>()?, Limits::of(options));
-        let pick = |batch: plan::Batch| batch.members.iter().map(|&index| &group[index]).collect();
+        let planned = batching::batches(&members.collect::<Result<Vec<_>>>()?, Limits::of(options));
+        let pick =
+            |batch: batching::Batch| batch.members.iter().map(|&index| &group[index]).collect();
         batches.extend(planned.into_iter().map(pick));
     }
     Ok(batches)

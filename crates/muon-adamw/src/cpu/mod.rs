@@ -44,7 +44,7 @@ use self::int16::Kernel;
 use self::movement::Totals;
 use self::route::{Item, Route};
 use self::scratch::Arena;
-use crate::plan::Limits;
+use crate::batching::Limits;
 use crate::{Error, Result};
 
 /// The back end. It keeps its scratch memory from one run to the next.

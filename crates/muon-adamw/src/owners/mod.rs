@@ -12,8 +12,8 @@ mod tests;
 pub use sharding::{Block, Cut, Sharding};
 pub use tasks::Task;
 
+use crate::batching::Limits;
 use crate::options::{Backend, Dtype, Options};
-use crate::plan::Limits;
 use crate::recipe::allows_sixteen_bits;
 use crate::{Error, Result};
 

@@ -41,7 +41,7 @@ impl Limits {
     }
 }
 
-/// A parameter, as the planner of a back end that stacks tensors sees it.
+/// A parameter, as a back end that stacks tensors sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
     /// Equal for parameters that can be stacked: the same shape, type and device.
@@ -64,13 +64,13 @@ pub struct Batch {
 /// Cuts each bucket into the fewest batches within the limits, of nearly equal size.
 pub fn batches(members: &[Member], limits: Limits) -> Vec<Batch> {
     let mut buckets: Vec<Vec<usize>> = Vec::new();
-    let mut places = HashMap::new();
+    let mut positions = HashMap::new();
     for (index, member) in members.iter().enumerate() {
-        let place = *places.entry(member.bucket).or_insert_with(|| {
+        let position = *positions.entry(member.bucket).or_insert_with(|| {
             buckets.push(Vec::new());
             buckets.len() - 1
         });
-        buckets[place].push(index);
+        buckets[position].push(index);
     }
     let mut batches = Vec::new();
     for mut bucket in buckets {
