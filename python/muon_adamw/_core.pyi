@@ -76,17 +76,27 @@ class Jobs:
     ) -> Jobs: ...
 
 @final
+class Prepared:
+    """A step that has passed its checks and holds its memory. It runs once."""
+
+    def run(self) -> list[tuple[float, float]]: ...  # ‖ΔW‖² and ‖W‖² for each list, or zeros
+
+@final
 class Cpu:
     instruction_set: str
     scratch_bytes: int
     @staticmethod
     def instruction_sets() -> list[str]: ...
+    def prepare(self, lists: list[Jobs], measure: bool, threads: int) -> Prepared: ...
     def run(self, lists: list[Jobs], measure: bool, threads: int) -> list[tuple[float, float]]: ...
 
 @final
 class Sharding:
     def __new__(
-        cls, shape: Sequence[int], cuts: Sequence[tuple[int, int, int]], seats: Sequence[int]
+        cls,
+        shape: Sequence[int],
+        placements: Sequence[tuple[int, int, int]],  # axis, parts, split factor
+        mesh_indices: Sequence[int],
     ) -> Sharding: ...
     def local_shape(self, rank: int) -> list[int]: ...
 

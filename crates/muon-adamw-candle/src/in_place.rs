@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor, bail};
 use muon_adamw::optimizer::{Host, Ledger};
-use muon_adamw::view::{View, ViewMut};
-use muon_adamw::{Outcome, Update, layout};
+use muon_adamw::tensor::{View, ViewMut};
+use muon_adamw::{Outcome, Update, tensor};
 
 use crate::optimizer::Active;
 use crate::types::OrCandle;
@@ -68,13 +68,13 @@ macro_rules! with_values {
 fn view<'a>(storage: &'a Storage, layout: &Layout) -> Result<View<'a>> {
     let Storage::Cpu(storage) = storage else { bail!("a gradient is not on the CPU") };
     let (start, axes) =
-        (layout.start_offset(), layout::Layout::new(layout.dims(), layout.stride()));
+        (layout.start_offset(), tensor::Layout::new(layout.dims(), layout.stride()));
     with_values!(storage, values => View::new(values.get(start..).unwrap_or_default(), axes))
 }
 
 fn view_mut<'a>(storage: &'a mut CpuStorage, layout: &Layout) -> Result<ViewMut<'a>> {
     let (start, axes) =
-        (layout.start_offset(), layout::Layout::new(layout.dims(), layout.stride()));
+        (layout.start_offset(), tensor::Layout::new(layout.dims(), layout.stride()));
     with_values!(storage, values => ViewMut::new(values.get_mut(start..).unwrap_or_default(), axes))
 }
 

@@ -2,7 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use muon_adamw::cpu::{self, Cpu, InstructionSet, Movement, MuonJob};
+use muon_adamw::cpu::{self, Cpu, InstructionSet, MuonJob, UpdateNorms};
+use muon_adamw::memory;
 use muon_adamw::options::Options;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -99,38 +100,69 @@ impl PyCpu {
         self.0.scratch_bytes()
     }
 
-    /// Checks all jobs, then runs them. Returns ‖ΔW‖² and ‖W‖² for each list, or zeros.
-    fn run(
-        &mut self,
+    /// Checks all jobs and reserves their memory. It changes no tensor.
+    fn prepare(
+        &self,
         py: Python<'_>,
         lists: Vec<Py<Jobs>>,
         measure: bool,
         threads: usize,
-    ) -> PyResult<Vec<(f64, f64)>> {
+    ) -> PyResult<Prepared> {
         let places = || {
-            lists
-                .iter()
-                .map(Py::get)
-                .flat_map(|list| (0..list.len()).map(move |index| (list, index)))
+            // SAFETY: a frozen object never moves or changes, and `Prepared` keeps it alive for
+            // longer than the jobs that borrow it.
+            let lists = lists.iter().map(|list| unsafe { &*std::ptr::from_ref(list.get()) });
+            lists.flat_map(|list: &'static Jobs| (0..list.len()).map(move |index| (list, index)))
         };
-        let mut jobs = with_warm_capacity(lists.iter().map(|list| list.get().len()).sum());
+        let mut jobs = with_warm_capacity(lists.iter().map(|list| list.get().len()).sum())?;
         for (list, index) in places() {
             jobs.push(list.job(py, index)?);
         }
-        if let Some(pair) = MuonJob::find_conflict(&jobs) {
+        if let Some(pair) = MuonJob::find_conflict(&jobs).map_err(exception)? {
             let label = |job| {
                 places().nth(job).map(|(list, index)| list.label(py, index)).unwrap_or_default()
             };
             return Err(shared_memory(<[usize; 2]>::from(pair).map(label)));
         }
-        let moved = detached(py, || self.0.run(&mut jobs, measure, &TorchThreads(threads)))?;
-        let mut moved = moved.map_err(exception)?.into_iter();
-        let total = |list: &Py<Jobs>| {
-            let mut total = Movement::default();
-            moved.by_ref().take(list.get().len()).for_each(|movement| total += movement);
-            (total.change_squared, total.weight_squared)
-        };
-        Ok(lists.iter().map(total).collect())
+        let threads = TorchThreads(threads);
+        let step = detached(py, || self.0.prepare(jobs, measure, &threads))?.map_err(exception)?;
+        let totals = memory::with_capacity(lists.len()).map_err(exception)?;
+        Ok(Prepared { step: Some(step), lists, threads, totals })
+    }
+
+    fn run(
+        &self,
+        py: Python<'_>,
+        lists: Vec<Py<Jobs>>,
+        measure: bool,
+        threads: usize,
+    ) -> PyResult<Vec<(f64, f64)>> {
+        self.prepare(py, lists, measure, threads)?.run(py)
+    }
+}
+
+/// A step that has passed its checks and holds its memory.
+#[pyclass(module = "muon_adamw._core")]
+pub struct Prepared {
+    /// It borrows from `lists`, so it comes first and is dropped first.
+    step: Option<cpu::Prepared<'static>>,
+    lists: Vec<Py<Jobs>>,
+    threads: TorchThreads,
+    totals: Vec<(f64, f64)>,
+}
+
+#[pymethods]
+impl Prepared {
+    /// Returns ‖ΔW‖² and ‖W‖² for each list, or zeros.
+    fn run(&mut self, py: Python<'_>) -> PyResult<Vec<(f64, f64)>> {
+        let step = self.step.take().ok_or_else(|| PyRuntimeError::new_err("it has already run"))?;
+        let mut norms = detached(py, || step.run(&self.threads))?.into_iter();
+        for list in &self.lists {
+            let mut total = UpdateNorms::default();
+            norms.by_ref().take(list.get().len()).for_each(|each| total += each);
+            self.totals.push((total.change_squared, total.weight_squared));
+        }
+        Ok(std::mem::take(&mut self.totals))
     }
 }
 
@@ -138,6 +170,7 @@ impl PyCpu {
 #[pyfunction]
 pub fn peaks(py: Python<'_>, lists: Vec<Py<Tensors>>, threads: usize) -> PyResult<Vec<Vec<f64>>> {
     let views: Vec<_> = lists.iter().flat_map(|list| list.get().views()).collect();
-    let mut peaks = detached(py, || cpu::peaks(&views, &TorchThreads(threads)))?.into_iter();
+    let mut peaks =
+        detached(py, || cpu::amax(&views, &TorchThreads(threads)))?.map_err(exception)?.into_iter();
     Ok(lists.iter().map(|list| peaks.by_ref().take(list.get().views().len()).collect()).collect())
 }

@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use muon_adamw::layout::{Axis, Layout};
 use muon_adamw::options::Dtype;
+use muon_adamw::tensor::{Axis, Layout};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;

@@ -1,7 +1,7 @@
 //! The two ends of a Muon step, on blocks of parameters.
 
-use muon_adamw::cpu::{self, Movement};
-use muon_adamw::overlap::{self, Region};
+use muon_adamw::cpu::{self, UpdateNorms};
+use muon_adamw::tensor::overlap::{self, Region};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -18,7 +18,7 @@ fn check_partners(lists: &[&Tensors]) -> PyResult<usize> {
     for index in 0..count {
         let regions: Vec<Region<'_>> =
             lists.iter().enumerate().map(|(at, list)| list.views()[index].region(at > 0)).collect();
-        if overlap::find(&regions).is_some() {
+        if overlap::find(&regions).map_err(exception)?.is_some() {
             return Err(PyValueError::new_err("a gradient shares memory with its state; clone it"));
         }
     }
@@ -56,7 +56,7 @@ pub fn apply(
     measure: bool,
     threads: usize,
 ) -> PyResult<(f64, f64)> {
-    let mut total = Movement::default();
+    let mut total = UpdateNorms::default();
     for index in 0..check_partners(&[updates, weights])? {
         let (update, mut weight) = (&updates.views()[index], weights.writable(py, index)?);
         let run = || cpu::apply(&options.0, update, &mut weight, measure, &TorchThreads(threads));

@@ -1,11 +1,14 @@
 //! Questions about the kinds and strides of tensors on any device.
 
-use muon_adamw::layout::Layout;
 use muon_adamw::options::Dtype;
-use muon_adamw::overlap::{self, Region};
+use muon_adamw::tensor::{
+    Layout,
+    overlap::{self, Region},
+};
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use crate::errors::exception;
 use crate::tensors::Torch;
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
@@ -91,11 +94,11 @@ pub fn may_overlap_itself(shape: Vec<usize>, strides: Vec<usize>) -> bool {
 #[pyfunction]
 pub fn find_overlap(
     tensors: Vec<(usize, usize, Vec<usize>, Vec<usize>)>,
-) -> Option<(usize, usize)> {
+) -> PyResult<Option<(usize, usize)>> {
     let layouts: Vec<Layout> =
         tensors.iter().map(|(.., shape, strides)| Layout::new(shape, strides)).collect();
     let regions = tensors.iter().zip(&layouts).map(|(&(address, element_size, ..), layout)| {
         Region { address, element_size, layout, written: true }
     });
-    overlap::find(&regions.collect::<Vec<_>>())
+    overlap::find(&regions.collect::<Vec<_>>()).map_err(exception)
 }

@@ -1,12 +1,12 @@
 //! Half-precision parameters with their float32 copies.
 
 use muon_adamw::cpu::Mastered;
-use muon_adamw::overlap::{self, Region};
+use muon_adamw::tensor::overlap::{self, Region};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::cpu::detached;
-use crate::errors::shared_memory;
+use crate::errors::{exception, shared_memory};
 use crate::tensors::{Tensors, common_length};
 use crate::threads::TorchThreads;
 
@@ -25,7 +25,7 @@ impl Masters {
         let places: Vec<_> = all.places().collect();
         let both = places.iter().flat_map(|&(lists, index)| lists.map(|list| &list.views()[index]));
         let regions: Vec<Region<'_>> = both.map(|view| view.region(true)).collect();
-        if let Some(pair) = overlap::find(&regions) {
+        if let Some(pair) = overlap::find(&regions).map_err(exception)? {
             let owners = <[usize; 2]>::from(pair).map(|region| places[region / 2]);
             return Err(shared_memory(owners.map(|([list, _], index)| list.label(py, index))));
         }

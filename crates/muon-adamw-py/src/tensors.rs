@@ -1,13 +1,15 @@
 //! PyTorch CPU tensors as the core's views, checked against the size of their storage.
 
 use muon_adamw::cpu::prefetch;
-use muon_adamw::view::{View, ViewMut};
+use muon_adamw::memory;
+use muon_adamw::tensor::{View, ViewMut};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
 use crate::dlpack::{Description, Exchange};
+use crate::errors::exception;
 
 /// `torch.Tensor`'s own methods, so that a subclass or an attribute cannot misreport a size.
 pub struct Torch {
@@ -113,10 +115,10 @@ fn call<'py>(method: &Py<PyAny>, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'
 }
 
 /// Room for thousands of views, brought into cache in one sweep. Each push would otherwise wait.
-pub fn with_warm_capacity<T>(count: usize) -> Vec<T> {
-    let mut list = Vec::with_capacity(count);
+pub fn with_warm_capacity<T>(count: usize) -> PyResult<Vec<T>> {
+    let mut list = memory::with_capacity(count).map_err(exception)?;
     list.spare_capacity_mut().fill_with(std::mem::MaybeUninit::zeroed);
-    list
+    Ok(list)
 }
 
 /// Views of a list of tensors. Make them just before use: resizing a storage outdates them.
@@ -140,7 +142,7 @@ impl Tensors {
     ) -> PyResult<Self> {
         let torch = Torch::get(py)?;
         let (views, _storages) =
-            (with_warm_capacity(tensors.len()), Vec::with_capacity(tensors.len()));
+            (with_warm_capacity(tensors.len())?, with_warm_capacity(tensors.len())?);
         let mut all = Self { views, _storages, label, role };
         for (index, tensor) in tensors.iter().enumerate() {
             torch.fetch_ahead(&tensors, index);

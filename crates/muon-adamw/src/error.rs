@@ -33,8 +33,8 @@ pub enum Error {
     /// Something that this machine cannot run.
     #[error("{0}")]
     Unsupported(String),
-    /// Scratch memory could not be had.
-    #[error("cannot allocate {bytes} bytes of scratch memory; lower ns_batch_max_bytes")]
+    /// Memory could not be had.
+    #[error("cannot allocate {bytes} bytes; free some memory, or lower ns_batch_max_bytes")]
     OutOfMemory {
         /// The size of the request.
         bytes: usize,

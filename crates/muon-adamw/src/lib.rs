@@ -6,7 +6,7 @@
 //! |---|---|
 //! | Train | [`MuonAdamW`], [`Group`], [`Options`], [`Update`] |
 //! | Let roles decide which side gets what | [`routing`] |
-//! | Step tensors with strides | [`view`], [`layout`] |
+//! | Step tensors with strides | [`tensor`] |
 //! | Adapt a framework | [`optimizer::Ledger`], and [`geometry`], [`recipe`] and [`batching`] for a device |
 //! | Run Newton-Schulz alone | [`cpu::MuonJob::orthogonalize`] |
 
@@ -15,18 +15,16 @@
 pub mod batching;
 pub mod checkpoint;
 pub mod cpu;
-mod element;
 mod error;
 pub mod geometry;
-pub mod layout;
+pub mod memory;
 pub mod optimizer;
 pub mod options;
-pub mod overlap;
-pub mod owners;
 pub mod recipe;
 pub mod routing;
+pub mod sharding;
 pub mod state;
-pub mod view;
+pub mod tensor;
 
 pub use error::{Error, NonFinite, Result};
 pub use optimizer::{Config, Group, MuonAdamW, OnNonFinite, Outcome, Parameter, Report, Update};

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use candle_core::{DType, Result, Tensor, Var};
 use muon_adamw::Outcome;
 use muon_adamw::batching::{self, Limits, Member};
-use muon_adamw::cpu::Movement;
+use muon_adamw::cpu::UpdateNorms;
 use muon_adamw::geometry::Geometry;
 use muon_adamw::optimizer::{Ledger, State};
 use muon_adamw::options::Algorithm;
@@ -66,7 +66,7 @@ impl Operations {
                 if ledger.measures() {
                     let change_squared = squared_norm(&(&weight - &old)?)?;
                     let weight_squared = squared_norm(&old)?;
-                    movements.push((each.number, Movement { change_squared, weight_squared }));
+                    movements.push((each.number, UpdateNorms { change_squared, weight_squared }));
                 }
                 // An operation on an empty tensor returns that tensor, which `set` refuses.
                 if weight.elem_count() > 0 {

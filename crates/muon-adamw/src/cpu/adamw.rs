@@ -2,12 +2,12 @@
 
 use std::ops::{Div, Range};
 
-use super::movement::{Meter, Movement, Total, Totals};
+use super::norms::{Meter, Total, Totals};
 use super::real::{Real, vectorized};
 use super::spans::{self, for_each_span};
 use super::threads::Threads;
 use crate::options::{Dtype, Options};
-use crate::view::{View, ViewMut};
+use crate::tensor::{View, ViewMut};
 
 /// The numbers of one AdamW step: W ← `kept`·W − `rate`·M / (`correction`·√V + eps).
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,9 +56,7 @@ impl<'a> AdamWJob<'a> {
         Self { options, factors: AdamWFactors::new(options, step), weight, gradient, moments }
     }
 
-    /// Runs the jobs. If `measure`, returns how far each weight moved; otherwise nothing.
-    pub(crate) fn run(jobs: &mut [Self], measure: bool, threads: &dyn Threads) -> Vec<Movement> {
-        let totals = Totals::new(jobs.len(), measure);
+    pub(super) fn run(jobs: &mut [Self], totals: &Totals, threads: &dyn Threads) {
         let sizes: Vec<usize> = jobs.iter().map(|job| job.weight.layout().elements()).collect();
         for_each_span(&sizes, threads, |index, span| {
             let (job, total) = (&jobs[index], totals.of(index));
@@ -70,7 +68,6 @@ impl<'a> AdamWJob<'a> {
                 }
             }
         });
-        totals.finish()
     }
 
     /// # Safety

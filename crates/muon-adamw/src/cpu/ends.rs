@@ -4,13 +4,13 @@
 use std::ops::Range;
 
 use super::job::expect;
-use super::movement::{Meter, Movement, Total, Totals};
+use super::norms::{Meter, Total, Totals, UpdateNorms};
 use super::real::{Real, vectorized};
 use super::rules::{Descent, Momentum};
 use super::spans::{self, for_each_span};
 use super::threads::Threads;
 use crate::options::{Dtype, Options};
-use crate::view::{View, ViewMut};
+use crate::tensor::{View, ViewMut};
 use crate::{Result, state};
 
 /// M ← μM + G, and writes the direction if there is a place for it.
@@ -42,17 +42,17 @@ pub fn apply(
     weight: &mut ViewMut<'_>,
     measure: bool,
     threads: &dyn Threads,
-) -> Result<Movement> {
+) -> Result<UpdateNorms> {
     let (shape, dtype) = (weight.layout().shape(), weight.dtype().widened());
     expect("weight", weight, &shape, &[dtype])?;
     expect("update", update, &shape, Dtype::ALL)?;
     let apply = if dtype == Dtype::Float64 { apply_span::<f64> } else { apply_span::<f32> };
-    let totals = Totals::new(1, measure);
+    let totals = Totals::new(usize::from(measure))?;
     // SAFETY: each span is given to one task, and the weight is borrowed exclusively.
     for_each_span(&[weight.layout().elements()], threads, |_, span| unsafe {
         apply(options, update, weight, totals.of(0), &span);
     });
-    Ok(totals.finish().pop().unwrap_or_default())
+    Ok(totals.iter().next().unwrap_or_default())
 }
 
 /// # Safety

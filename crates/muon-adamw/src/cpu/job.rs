@@ -4,9 +4,11 @@ use super::lines::{Lines, Orientation, Placement};
 use crate::error::tuple;
 use crate::geometry::{Geometry, Matrix};
 use crate::options::{Dtype, Options};
-use crate::overlap::{self, Region};
-use crate::view::{View, ViewMut};
-use crate::{Error, Result, state};
+use crate::tensor::{
+    View, ViewMut,
+    overlap::{self, Region},
+};
+use crate::{Error, Result, memory, state};
 
 /// The Muon work on one parameter.
 #[derive(Debug)]
@@ -105,13 +107,13 @@ impl<'a> MuonJob<'a> {
 
     /// Two jobs, perhaps one and the same, of which one writes memory that the other uses. Only
     /// views of foreign memory can, and they must not be run.
-    pub fn find_conflict(jobs: &[Self]) -> Option<(usize, usize)> {
-        let mut regions = Vec::with_capacity(4 * jobs.len());
+    pub fn find_conflict(jobs: &[Self]) -> Result<Option<(usize, usize)>> {
+        let mut regions = memory::with_capacity(4 * jobs.len())?;
         jobs.iter().flat_map(Self::regions).for_each(|region| regions.push(region));
-        let (first, second) = overlap::find(&regions)?;
-        let owners =
-            jobs.iter().enumerate().flat_map(|(index, job)| job.regions().map(move |_| index));
-        let owners: Vec<usize> = owners.collect();
-        Some((owners[first], owners[second]))
+        let job_of = |region: usize| {
+            let indices = jobs.iter().enumerate();
+            indices.flat_map(|(index, job)| job.regions().map(move |_| index)).nth(region)
+        };
+        Ok(overlap::find(&regions)?.and_then(|(first, second)| job_of(first).zip(job_of(second))))
     }
 }

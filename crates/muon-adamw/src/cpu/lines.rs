@@ -6,10 +6,8 @@ use std::ops::Range;
 use std::slice;
 
 use super::real::{Real, prefetch};
-use crate::element::{convert, with_element};
 use crate::geometry::Matrix;
-use crate::layout::{Axis, Layout};
-use crate::view::{Element, View};
+use crate::tensor::{Axis, Element, Layout, View, convert, with_element};
 
 /// Hardware does not prefetch across the gaps between lines this short, such as those of one head
 /// of a weight stored (in, out).

@@ -4,9 +4,8 @@ use super::job::expect;
 use super::real::vectorized;
 use super::spans::{self, for_each_span};
 use super::threads::Threads;
-use crate::element::{convert, with_element};
 use crate::options::Dtype;
-use crate::view::{Element, ViewMut};
+use crate::tensor::{Element, ViewMut, convert, with_element};
 use crate::{Result, state};
 
 /// A half-precision parameter and its float32 copy.

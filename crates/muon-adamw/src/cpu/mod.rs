@@ -2,7 +2,7 @@
 //!
 //! The bits of a result depend on neither the threads, the batch limits nor the memory layout.
 
-pub(crate) mod adamw;
+mod adamw;
 mod ends;
 mod engine;
 mod float;
@@ -11,40 +11,39 @@ mod job;
 mod lines;
 mod load;
 mod masters;
-mod movement;
+mod norms;
 mod normuon;
 mod plane;
 pub(crate) mod real;
 mod route;
 mod rules;
 mod scan;
+mod schedule;
 mod scratch;
 mod sharing;
 mod spans;
+mod step;
 mod store;
 mod team;
 mod threads;
 mod triangle;
-
-use std::collections::HashMap;
 
 pub use adamw::AdamWFactors;
 pub use ends::{accumulate, apply};
 pub use int16::InstructionSet;
 pub use job::MuonJob;
 pub use masters::Mastered;
-pub use movement::Movement;
+pub use norms::UpdateNorms;
 pub use normuon::NORMUON_EPS;
 #[doc(hidden)]
 pub use real::prefetch;
-pub use scan::peaks;
+pub use scan::amax;
+pub use step::{Jobs, Prepared};
 pub use threads::{Pool, Threads};
 
 use self::int16::Kernel;
-use self::movement::Totals;
-use self::route::{Item, Route};
+use self::schedule::Schedule;
 use self::scratch::Arena;
-use crate::batching::Limits;
 use crate::{Error, Result};
 
 /// The back end. It keeps its scratch memory from one run to the next.
@@ -84,73 +83,18 @@ impl Cpu {
         self.arena.len()
     }
 
-    /// Runs the jobs within the tightest of their batch limits. If `measure`, returns how far each
-    /// weight moved; otherwise nothing. On an error, no tensor has changed.
-    pub fn run(
-        &mut self,
-        jobs: &mut [MuonJob<'_>],
+    /// Checks the jobs and reserves all that they need, within the tightest of their batch limits.
+    /// It changes no tensor. If `measure`, the step will return its update norms.
+    pub fn prepare<'a>(
+        &self,
+        jobs: impl Into<Jobs<'a>>,
         measure: bool,
         threads: &dyn Threads,
-    ) -> Result<Vec<Movement>> {
-        let totals = Totals::new(jobs.len(), measure);
-        let Some(Schedule { routes, items, limits }) = self.schedule(jobs, &totals)? else {
-            return Ok(Vec::new());
-        };
-
-        // A wave is a stretch of matrices of which equally many fit at once.
-        let bytes = |&(route, _): &(usize, Item<'_>)| routes[route].scratch_bytes;
-        let fitting =
-            |item: &(usize, Item<'_>)| limits.capacity(bytes(item)).min(threads.count().max(1));
-        let waves: Vec<_> = items
-            .chunk_by(|first, second| fitting(first) == fitting(second))
-            .map(|wave| (wave, fitting(&wave[0]).min(wave.len()), bytes(&wave[0])))
-            .collect();
-        let needed = waves.iter().map(|(_, owners, bytes)| owners * bytes).max().unwrap_or(0);
-        let arena = self.arena.reserve(needed, limits.bytes)?;
-        for (wave, owners, bytes) in waves {
-            let lanes = arena.chunks_mut(bytes).take(owners).collect();
-            let costs: Vec<f64> = wave.iter().map(|&(route, _)| routes[route].cost).collect();
-            sharing::share_out(threads, lanes, &costs, |index, scratch, team| {
-                let (route, item) = &wave[index];
-                routes[*route].run(item, scratch, team);
-            });
-        }
-        Ok(totals.finish())
+    ) -> Result<Prepared<'a>> {
+        let jobs = jobs.into();
+        let schedule = Schedule::new(&jobs.muon, self.kernel, &self.arena, threads)?;
+        Prepared::new(jobs, schedule, measure)
     }
-
-    fn schedule<'a>(
-        &self,
-        jobs: &'a [MuonJob<'a>],
-        totals: &'a Totals,
-    ) -> Result<Option<Schedule<'a>>> {
-        let (mut routes, mut items, mut known) = (Vec::new(), Vec::new(), HashMap::new());
-        let mut previous = None;
-        for (index, job) in jobs.iter().enumerate() {
-            for matrix in job.geometry.matrices() {
-                let key = (std::ptr::from_ref(job.options), matrix.rows, matrix.columns);
-                let route = match previous {
-                    Some((same, route)) if same == key => route,
-                    _ => *known.entry(key).or_insert(routes.len()),
-                };
-                previous = Some((key, route));
-                if route == routes.len() {
-                    job.options.check()?;
-                    routes.push(Route::new(job.options, matrix, self.kernel));
-                }
-                items.push((route, Item { job, matrix, total: totals.of(index) }));
-            }
-        }
-        items.sort_by_key(|&(route, _)| std::cmp::Reverse(routes[route].scratch_bytes));
-        let limits = jobs.iter().map(|job| Limits::of(job.options)).reduce(Limits::tightest);
-        Ok(limits.map(|limits| Schedule { routes, items, limits }))
-    }
-}
-
-/// Every matrix with the index of its route, largest first.
-struct Schedule<'a> {
-    routes: Vec<Route>,
-    items: Vec<(usize, Item<'a>)>,
-    limits: Limits,
 }
 
 fn unavailable(name: &str) -> Error {

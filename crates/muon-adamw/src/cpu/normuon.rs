@@ -7,9 +7,8 @@ use super::plane::{Plane, span};
 use super::real::{Real, chained_squares, vectorized};
 use super::scratch::Buffer;
 use super::team::Team;
-use crate::element::with_element;
 use crate::geometry::Matrix;
-use crate::view::{Element, ViewMut};
+use crate::tensor::{Element, ViewMut, with_element};
 
 /// Added to the root of a row's second moment.
 pub const NORMUON_EPS: f64 = 1e-10;

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Mul, Sub};
 
-use crate::view::Element;
+use crate::tensor::Element;
 
 pub(crate) trait Real:
     Element

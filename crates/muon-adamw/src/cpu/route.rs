@@ -3,7 +3,7 @@
 use super::int16::{self, Kernel};
 use super::job::MuonJob;
 use super::lines::{Orientation, Placement};
-use super::movement::Total;
+use super::norms::Total;
 use super::plane::{Extent, Plane};
 use super::real::Real;
 use super::scratch::{Buffer, bytes_for};

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::real::{magnitude, vectorized};
 use super::spans::{for_each_span, runs};
 use super::threads::Threads;
-use crate::element::with_element;
-use crate::view::{Element, View};
+use crate::tensor::{Element, View, with_element};
+use crate::{Result, memory};
 
 /// A running maximum of magnitudes that threads share. Their bits sort as they do.
 #[derive(Default)]
@@ -28,15 +28,15 @@ impl Peak {
 }
 
 /// The largest magnitude in each tensor: 0 if it is empty, and infinity if it holds a NaN.
-pub fn peaks(tensors: &[&View<'_>], threads: &dyn Threads) -> Vec<f64> {
-    let peaks: Vec<Peak> = tensors.iter().map(|_| Peak::default()).collect();
-    let views: Vec<View<'_>> = tensors.iter().map(|view| view.distinct_elements()).collect();
-    let sizes: Vec<usize> = views.iter().map(|view| view.layout().elements()).collect();
+pub fn amax(tensors: &[&View<'_>], threads: &dyn Threads) -> Result<Vec<f64>> {
+    let peaks = memory::collect(tensors.iter().map(|_| Peak::default()))?;
+    let views = memory::collect(tensors.iter().map(|view| view.distinct_elements()))?;
+    let sizes = memory::collect(views.iter().map(|view| view.layout().elements()))?;
     for_each_span(&sizes, threads, |index, span| {
         let view = &views[index];
         with_element!(view.dtype(), E => peaks[index].raise::<E>(span_peak::<E>(view, &span)));
     });
-    peaks.into_iter().map(Peak::get).collect()
+    memory::collect(peaks.into_iter().map(Peak::get))
 }
 
 fn span_peak<E: Element>(view: &View<'_>, span: &Range<usize>) -> E::Bits {

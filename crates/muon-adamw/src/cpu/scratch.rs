@@ -2,32 +2,43 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
 
+use super::threads::lock;
 use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
 
-#[derive(Debug, Default)]
-pub(super) struct Arena(Option<MmapMut>);
+/// Each prepared step holds a clone, and the memory does not shrink while there is one.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Arena(Arc<Mutex<Option<MmapMut>>>);
 
 impl Arena {
     pub(super) fn len(&self) -> usize {
-        self.0.as_ref().map_or(0, |map| map.len())
+        self.with(|bytes| bytes.len())
     }
 
-    /// At least `bytes` bytes, and more only within `limit`. Their content is arbitrary.
-    pub(super) fn reserve(&mut self, bytes: usize, limit: usize) -> Result<&mut [u8]> {
-        if !(bytes..=limit.max(bytes)).contains(&self.len()) {
-            self.0 = None;
+    /// Makes it at least `bytes` long, and if it can shrink, longer only within `limit`.
+    pub(super) fn reserve(&self, bytes: usize, limit: usize) -> Result<()> {
+        let mut memory = lock(&self.0);
+        if Arc::strong_count(&self.0) == 1 {
+            memory.take_if(|map| !(bytes..=limit.max(bytes)).contains(&map.len()));
+        }
+        if memory.as_ref().is_none_or(|map| map.len() < bytes) {
             let map = MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory { bytes })?;
             // Only a hint: strided passes over a large matrix would otherwise thrash the TLB.
             #[cfg(target_os = "linux")]
             let _ = map.advise(memmap2::Advice::HugePage);
-            self.0 = Some(map);
+            *memory = Some(map);
         }
-        Ok(self.0.as_deref_mut().unwrap_or_default())
+        Ok(())
+    }
+
+    /// Lends out the memory, whose content is arbitrary.
+    pub(super) fn with<R>(&self, body: impl FnOnce(&mut [u8]) -> R) -> R {
+        body(lock(&self.0).as_deref_mut().unwrap_or_default())
     }
 }
 

@@ -42,6 +42,9 @@ pub(super) fn share_out<R: Send>(
     operations: &[f64],
     work: impl Fn(usize, &mut R, Team<'_>) + Sync,
 ) {
+    if operations.is_empty() {
+        return;
+    }
     let is_small = operations.iter().sum::<f64>() < FEWEST_SHARED_OPERATIONS;
     let threads = if is_small { &Pool::new(1) } else { threads };
     let stretches = stretches(operations, resources.len());

@@ -10,9 +10,7 @@ use super::plane::span;
 use super::real::{Real, vectorized};
 use super::sharing::share_out;
 use super::threads::Threads;
-use crate::element::{convert, with_element};
-use crate::layout::Axis;
-use crate::view::{Element, View, ViewMut};
+use crate::tensor::{Axis, Element, View, ViewMut, convert, with_element};
 
 /// Long enough for the prefetchers, and short enough that its buffers stay in the L2 cache.
 const SPAN_ELEMENTS: usize = 1 << 15;

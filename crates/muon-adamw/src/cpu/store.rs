@@ -1,7 +1,7 @@
 //! The last phase: decays the weight and applies the plane to it, or writes the plane out.
 
 use super::job::MuonJob;
-use super::movement::{Meter, Total};
+use super::norms::{Meter, Total};
 use super::plane::Plane;
 use super::real::{Real, vectorized};
 use super::rules::Descent;

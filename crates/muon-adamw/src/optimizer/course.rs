@@ -2,7 +2,7 @@
 
 use super::group::OnNonFinite;
 use super::ledger::{Ledger, Record};
-use crate::cpu::Movement;
+use crate::cpu::UpdateNorms;
 use crate::state::MOST_SKIPS_IN_A_ROW;
 use crate::{Error, NonFinite, Result};
 
@@ -49,7 +49,7 @@ impl Ledger {
     }
 
     /// Counts a step that updated the parameters `active`, with the movements that it measured.
-    pub fn commit(&mut self, active: &[usize], movements: &[(usize, Movement)]) -> Outcome {
+    pub fn commit(&mut self, active: &[usize], movements: &[(usize, UpdateNorms)]) -> Outcome {
         self.count(active, |record| record.steps += 1);
         for &(number, moved) in movements {
             *self.records[self.places[number].0].movement.get_or_insert_default() += moved;

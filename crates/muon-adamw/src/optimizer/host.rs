@@ -5,8 +5,7 @@ use super::group::quoted;
 use super::ledger::Ledger;
 use super::state::{Buffer, State};
 use super::update::{Active, Update};
-use crate::cpu::adamw::AdamWJob;
-use crate::cpu::{self, Cpu, InstructionSet, Mastered, Movement, MuonJob, Pool};
+use crate::cpu::{self, Cpu, InstructionSet, Jobs, Pool, UpdateNorms};
 use crate::options::{Algorithm, Backend};
 use crate::state::{ADAMW_MOMENTS, MASTER, MOMENTUM, ROW_MOMENT};
 use crate::{Error, Result};
@@ -50,7 +49,7 @@ impl Host {
     pub fn step(&mut self, ledger: &mut Ledger, updates: Vec<Update<'_>>) -> Result<Outcome> {
         ledger.begin()?;
         let mut active = Active::gather(ledger, updates)?;
-        let spoiled = self.find_spoiled(ledger, &active);
+        let spoiled = self.find_spoiled(ledger, &active)?;
         if !spoiled.is_empty() {
             return ledger.skip(&spoiled);
         }
@@ -61,47 +60,43 @@ impl Host {
             let zeros = |_: &str, shape: &[usize]| Ok(Buffer::zeros(shape, dtype));
             self.states[number].complete(&ledger.state_shapes(number)?, zeros)?;
         }
-        Mastered::take_outside_writes(&mut mastered(&mut self.states, &mut active)?, &self.pool);
         let movements = self.update(ledger, &mut active)?;
-        Mastered::round_into_parameters(&mut mastered(&mut self.states, &mut active)?, &self.pool);
         Ok(ledger.commit(&numbers, &movements))
     }
 
-    fn find_spoiled(&self, ledger: &Ledger, active: &[Active<'_>]) -> Vec<usize> {
+    fn find_spoiled(&self, ledger: &Ledger, active: &[Active<'_>]) -> Result<Vec<usize>> {
         let limited = active.iter().filter_map(|each| {
             ledger.gradient_limit(each.number).map(|limit| (&each.gradient, (each.number, limit)))
         });
         let (gradients, limits): (Vec<_>, Vec<_>) = limited.unzip();
-        let peaks = cpu::peaks(&gradients, &self.pool).into_iter().zip(limits);
-        peaks.filter_map(|(peak, (number, limit))| (peak > limit).then_some(number)).collect()
+        let peaks = cpu::amax(&gradients, &self.pool)?.into_iter().zip(limits);
+        Ok(peaks.filter_map(|(peak, (number, limit))| (peak > limit).then_some(number)).collect())
     }
 
     fn update(
         &mut self,
         ledger: &Ledger,
         active: &mut [Active<'_>],
-    ) -> Result<Vec<(usize, Movement)>> {
-        let (mut muon, mut muon_numbers) = (Vec::new(), Vec::new());
-        let (mut adamw, mut adamw_numbers, mut steps) = (Vec::new(), Vec::new(), Vec::new());
+    ) -> Result<Vec<(usize, UpdateNorms)>> {
+        let (mut jobs, mut muon_numbers) = (Jobs::default(), Vec::new());
+        let (mut adamw_numbers, mut steps) = (Vec::new(), Vec::new());
         for (each, State { step, tensors }) in with_states(&mut self.states, active) {
             let views = tensors.iter_mut().map(|(&name, buffer)| Ok((name, buffer.view()?)));
             let mut views: std::collections::BTreeMap<_, _> = views.collect::<Result<_>>()?;
-            let weight = views.remove(MASTER).unwrap_or_else(|| each.weight.reborrow());
+            let (weight, master) = (each.weight.reborrow(), views.remove(MASTER));
             let (options, gradient) = (ledger.parameter(each.number).1, each.gradient.reborrow());
             if let Some(momentum) = views.remove(MOMENTUM) {
                 let rows = views.remove(ROW_MOMENT);
-                muon.push(MuonJob::step(options, weight, gradient, momentum, rows)?);
+                jobs.add_muon(options, weight, master, gradient, momentum, rows)?;
                 muon_numbers.push(each.number);
             } else {
-                let moments = ADAMW_MOMENTS.iter().filter_map(|name| views.remove(name)).collect();
-                adamw.push(AdamWJob::new(options, *step + 1.0, weight, gradient, moments));
+                let moments = ADAMW_MOMENTS.iter().filter_map(|name| views.remove(name));
+                jobs.add_adamw(options, *step + 1.0, weight, master, gradient, moments)?;
                 adamw_numbers.push(each.number);
                 steps.push(step);
             }
         }
-        // Muon goes first, because it can still be refused for want of scratch memory.
-        let mut moved = self.cpu.run(&mut muon, ledger.measures(), &self.pool)?;
-        moved.extend(AdamWJob::run(&mut adamw, ledger.measures(), &self.pool));
+        let moved = self.cpu.prepare(jobs, ledger.measures(), &self.pool)?.run(&self.pool);
         steps.into_iter().for_each(|step| *step += 1.0);
         Ok(muon_numbers.into_iter().chain(adamw_numbers).zip(moved).collect())
     }
@@ -130,15 +125,4 @@ fn with_states<'a, 'b>(
     states.iter_mut().enumerate().filter_map(move |(number, state)| {
         active.next_if(|each| each.number == number).map(|each| (each, state))
     })
-}
-
-fn mastered<'a, 'b>(
-    states: &'b mut [State],
-    active: &'b mut [Active<'a>],
-) -> Result<Vec<Mastered<'b>>> {
-    let pairs = with_states(states, active).filter_map(|(each, state)| {
-        let master = state.tensors.get_mut(MASTER)?.view();
-        Some(master.and_then(|master| Mastered::new(each.weight.reborrow(), master)))
-    });
-    pairs.collect()
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::group::{Config, Group, Parameter, quoted};
 use crate::checkpoint::STRUCTURE;
-use crate::cpu::Movement;
+use crate::cpu::UpdateNorms;
 use crate::options::Options;
 use crate::routing::{self, HeldGroup, HeldParameter, ModelParameter};
 use crate::{Error, Result};
@@ -15,7 +15,7 @@ pub(super) struct Record {
     pub initial_lr: f64,
     pub steps: usize,
     pub nonfinite: usize,
-    pub movement: Option<Movement>,
+    pub movement: Option<UpdateNorms>,
 }
 
 /// Everything that an optimizer keeps but its tensors, which lets a framework keep those on any

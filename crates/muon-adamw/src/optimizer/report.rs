@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::group::Parameter;
 use super::ledger::Ledger;
-use crate::cpu::{InstructionSet, Movement};
+use crate::cpu::{InstructionSet, UpdateNorms};
 use crate::options::{Algorithm, Dtype};
 
 /// One group of a [`Report`].
@@ -65,7 +65,7 @@ impl Ledger {
     }
 }
 
-fn ratio(Movement { change_squared, weight_squared }: Movement) -> f64 {
+fn ratio(UpdateNorms { change_squared, weight_squared }: UpdateNorms) -> f64 {
     if change_squared == 0.0 { 0.0 } else { (change_squared / weight_squared).sqrt() }
 }
 

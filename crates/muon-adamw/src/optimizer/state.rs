@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::Result;
-use crate::layout::Layout;
 use crate::options::Dtype;
-use crate::view::ViewMut;
+use crate::tensor::{Layout, ViewMut};
 
 /// The state of one parameter, in tensors of type `T`. It is empty until its first gradient.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,9 +3,8 @@
 use super::group::{Parameter, quoted};
 use super::ledger::Ledger;
 use crate::error::tuple;
-use crate::layout::Layout;
-use crate::view::{Element, View, ViewMut};
-use crate::{Error, Result, overlap};
+use crate::tensor::{Element, Layout, View, ViewMut, overlap};
+use crate::{Error, Result};
 
 /// One parameter's weight and gradient, lent for a step.
 #[derive(Debug)]
@@ -55,7 +54,7 @@ impl<'a> Active<'a> {
         }
         let regions =
             active.iter().flat_map(|each| [each.weight.region(true), each.gradient.region(false)]);
-        if let Some((first, second)) = overlap::find(&regions.collect::<Vec<_>>()) {
+        if let Some((first, second)) = overlap::find(&regions.collect::<Vec<_>>())? {
             let other = quoted(name(&active[second / 2]));
             let problem = format!("it shares memory with a tensor of {other}; copy one of them");
             return Err(refusal(name(&active[first / 2]), &problem));

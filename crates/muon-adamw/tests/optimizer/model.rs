@@ -1,9 +1,8 @@
 //! Weights and gradients of any type and layout, made from seeds.
 
 use half::{bf16, f16};
-use muon_adamw::layout::Layout;
 use muon_adamw::options::Dtype;
-use muon_adamw::view::{Element, View, ViewMut};
+use muon_adamw::tensor::{Element, Layout, View, ViewMut};
 use muon_adamw::{Group, MuonAdamW, Outcome, Parameter, Result, Update};
 
 /// SplitMix64, so that the fixture's inputs never change with a library.

@@ -1,10 +1,10 @@
 //! Random groups, views, layouts and active sets, on every instruction set that the CPU has.
 
 use muon_adamw::cpu::InstructionSet;
-use muon_adamw::layout::Layout;
 use muon_adamw::optimizer::Values;
 use muon_adamw::options::{Algorithm, Dtype};
 use muon_adamw::state::MASTER;
+use muon_adamw::tensor::Layout;
 use muon_adamw::{Config, Group, MuonAdamW, Options, Outcome, Parameter};
 use proptest::prelude::*;
 

@@ -1,8 +1,7 @@
 //! Bad input gets an error that names its cause, and changes nothing.
 
-use muon_adamw::layout::Layout;
 use muon_adamw::options::{Backend, Dtype};
-use muon_adamw::view::{View, ViewMut};
+use muon_adamw::tensor::{Layout, View, ViewMut};
 use muon_adamw::{
     Config, Error, Group, MuonAdamW, OnNonFinite, Options, Outcome, Parameter, Update,
 };

@@ -5,10 +5,9 @@ use std::ops::Deref;
 
 use smallvec::SmallVec;
 
-pub use crate::element::Element;
-use crate::layout::Layout;
+use super::overlap::Region;
+use super::{Element, Layout};
 use crate::options::Dtype;
-use crate::overlap::Region;
 use crate::{Error, Result};
 
 /// A tensor that may be read.
@@ -73,7 +72,7 @@ impl<'a> View<'a> {
         &self.layout
     }
 
-    /// Its memory, for [`crate::overlap::find`].
+    /// Its memory, for [`crate::tensor::overlap::find`].
     pub fn region(&self, written: bool) -> Region<'_> {
         let element_size = self.dtype.size();
         Region { address: self.pointer.addr(), element_size, layout: &self.layout, written }
@@ -122,6 +121,14 @@ impl<'a> ViewMut<'a> {
             return Err(Error::Tensor(problem.into()));
         }
         Ok(Self(view))
+    }
+
+    /// A second view of the same elements.
+    ///
+    /// # Safety
+    /// The two must never be in use at once.
+    pub(crate) unsafe fn alias(&self) -> Self {
+        Self(View { layout: self.layout.clone(), ..self.0 })
     }
 
     /// The same tensor, for a shorter time.

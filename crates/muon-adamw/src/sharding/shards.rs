@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-/// What one axis of a device mesh does to a tensor. Cuts apply in order, each to what the ones
-/// before left, and follow `torch.chunk`: the last parts may be short or empty.
+/// What one axis of a device mesh does to a tensor, as DTensor's placement of this name. They apply
+/// in order, each to what the ones before left, and follow `torch.chunk`: the last parts may be
+/// short or empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cut {
-    /// The axis of the tensor that is cut.
+pub struct Shard {
+    /// The axis of the tensor that is sharded.
     pub axis: usize,
     /// The size of the mesh axis.
     pub parts: usize,
-    /// The axis is first divided into this many stretches, and a rank takes its part of each.
-    pub stretches: usize,
+    /// The axis is first divided into this many chunks, and a rank takes its part of each.
+    pub split_factor: usize,
 }
 
 /// Ascending ranges along one axis, none empty and no two adjacent.
@@ -53,11 +54,11 @@ fn placed(runs: &Runs) -> impl Iterator<Item = (usize, &Range<usize>)> {
     })
 }
 
-impl Cut {
+impl Shard {
     fn apply(self, runs: &Runs, part: usize) -> Runs {
         let mut kept = Runs::new();
-        for stretch in 0..self.stretches {
-            let taken = chunk(chunk(0..length(runs), self.stretches, stretch), self.parts, part);
+        for split in 0..self.split_factor {
+            let taken = chunk(chunk(0..length(runs), self.split_factor, split), self.parts, part);
             for (position, run) in placed(runs) {
                 let edge = |at: usize| run.start + at.saturating_sub(position).min(run.len());
                 let piece = edge(taken.start)..edge(taken.end);
@@ -73,24 +74,25 @@ impl Cut {
 }
 
 impl Sharding {
-    /// `seats` gives each rank's place in the mesh that the cuts span, in row-major order. Without
-    /// cuts, every rank holds everything.
+    /// `mesh_indices` gives each rank's place in the mesh that the placements span, in
+    /// row-major order. Without placements, every rank holds everything.
     ///
     /// # Panics
-    /// If a cut has no parts, or an axis that the shape lacks.
-    pub fn new(shape: &[usize], cuts: &[Cut], seats: &[usize]) -> Self {
-        let held = |&seat: &usize| {
+    /// If a placement has no parts, or an axis that the shape lacks.
+    pub fn new(shape: &[usize], placements: &[Shard], mesh_indices: &[usize]) -> Self {
+        let held = |&mesh_index: &usize| {
             let mut runs: Vec<Runs> =
                 shape.iter().map(|&size| std::iter::once(0..size).collect()).collect();
-            let mut stride: usize = cuts.iter().map(|cut| cut.parts).product();
-            for cut in cuts {
-                stride /= cut.parts;
-                runs[cut.axis] = cut.apply(&runs[cut.axis], seat / stride % cut.parts);
+            let mut stride: usize = placements.iter().map(|shard| shard.parts).product();
+            for shard in placements {
+                stride /= shard.parts;
+                runs[shard.axis] =
+                    shard.apply(&runs[shard.axis], mesh_index / stride % shard.parts);
             }
             runs
         };
-        let runs = seats.iter().map(held).collect();
-        Self { shape: shape.to_vec(), runs, replicated: cuts.is_empty() }
+        let runs = mesh_indices.iter().map(held).collect();
+        Self { shape: shape.to_vec(), runs, replicated: placements.is_empty() }
     }
 
     /// The shape of the whole parameter.

@@ -5,17 +5,18 @@ use std::sync::Mutex;
 
 use super::real::{Real, sum_of_squares, vectorized};
 use super::threads::lock;
+use crate::{Result, memory};
 
 /// How far a step moved some weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Movement {
+pub struct UpdateNorms {
     /// ‖ΔW‖².
     pub change_squared: f64,
     /// ‖W‖² before the step.
     pub weight_squared: f64,
 }
 
-impl AddAssign for Movement {
+impl AddAssign for UpdateNorms {
     fn add_assign(&mut self, other: Self) {
         self.change_squared += other.change_squared;
         self.weight_squared += other.weight_squared;
@@ -23,34 +24,34 @@ impl AddAssign for Movement {
 }
 
 /// The movement of each tensor, which tasks add to. It has none if nothing is measured.
-pub(super) struct Totals(Vec<Mutex<Movement>>);
+pub(super) struct Totals(Vec<Mutex<UpdateNorms>>);
 
 impl Totals {
-    pub(super) fn new(tensors: usize, measure: bool) -> Self {
-        Self((0..if measure { tensors } else { 0 }).map(|_| Mutex::default()).collect())
+    pub(super) fn new(tensors: usize) -> Result<Self> {
+        memory::collect((0..tensors).map(|_| Mutex::default())).map(Self)
     }
 
     pub(super) fn of(&self, tensor: usize) -> Total<'_> {
         self.0.get(tensor)
     }
 
-    pub(super) fn finish(self) -> Vec<Movement> {
-        self.0.iter().map(|total| *lock(total)).collect()
+    pub(super) fn iter(&self) -> impl Iterator<Item = UpdateNorms> {
+        self.0.iter().map(|total| *lock(total))
     }
 }
 
-pub(super) type Total<'a> = Option<&'a Mutex<Movement>>;
+pub(super) type Total<'a> = Option<&'a Mutex<UpdateNorms>>;
 
 /// One task's share of a total, which it adds when it is dropped.
 pub(super) struct Meter<'a, S> {
     total: Total<'a>,
-    moved: Movement,
+    moved: UpdateNorms,
     before: Vec<S>,
 }
 
 impl<'a, S: Real> Meter<'a, S> {
     pub(super) fn new(total: Total<'a>) -> Self {
-        Self { total, moved: Movement::default(), before: Vec::new() }
+        Self { total, moved: UpdateNorms::default(), before: Vec::new() }
     }
 
     /// Runs `change`, and measures its effect if there is a total.
@@ -74,7 +75,7 @@ impl<'a, S: Real> Meter<'a, S> {
             || {
                 let weight_squared = sum_of_squares(before);
                 before.iter_mut().zip(weights).for_each(|(old, &new)| *old = new - *old);
-                Movement { change_squared: sum_of_squares(before), weight_squared }
+                UpdateNorms { change_squared: sum_of_squares(before), weight_squared }
             },
         );
     }

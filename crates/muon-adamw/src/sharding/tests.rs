@@ -3,13 +3,14 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-fn cut(axis: usize, parts: usize) -> Cut {
-    Cut { axis, parts, stretches: 1 }
+fn shard(axis: usize, parts: usize) -> Shard {
+    Shard { axis, parts, split_factor: 1 }
 }
 
-fn over(shape: &[usize], cuts: &[Cut]) -> Sharding {
-    let seats: Vec<usize> = (0..cuts.iter().map(|cut| cut.parts).product()).collect();
-    Sharding::new(shape, cuts, &seats)
+fn over(shape: &[usize], placements: &[Shard]) -> Sharding {
+    let mesh_indices: Vec<usize> =
+        (0..placements.iter().map(|shard| shard.parts).product()).collect();
+    Sharding::new(shape, placements, &mesh_indices)
 }
 
 fn plan(options: &Options, shardings: &[Sharding]) -> Plan {
@@ -24,14 +25,14 @@ fn stack(view: &[usize]) -> Options {
 
 #[test]
 fn a_strided_cut_then_a_plain_one_is_the_two_cuts_in_reverse() {
-    let sharding = over(&[7, 2], &[Cut { axis: 0, parts: 2, stretches: 2 }, cut(0, 2)]);
+    let sharding = over(&[7, 2], &[Shard { axis: 0, parts: 2, split_factor: 2 }, shard(0, 2)]);
     let rows = |rank| sharding.blocks(rank, 0, &(0..7))[0].within[0].clone();
     assert_eq!([0, 1, 2, 3].map(rows), [0..2, 4..6, 2..4, 6..7]);
 }
 
 #[test]
 fn only_heads_that_straddle_ranks_travel() {
-    let plan = plan(&stack(&[3, 4, 5]), &[over(&[12, 5], &[cut(0, 2)])]);
+    let plan = plan(&stack(&[3, 4, 5]), &[over(&[12, 5], &[shard(0, 2)])]);
     let local: Vec<_> = plan.local.iter().map(|task| task.range.clone()).collect();
     assert_eq!(local, [0..4, 8..12]);
     assert_eq!(plan.buckets.concat().len(), 1);
@@ -41,7 +42,7 @@ fn only_heads_that_straddle_ranks_travel() {
 #[test]
 fn owners_are_balanced_by_cost_and_not_by_count() {
     let sides = [2048, 1024, 1024, 1024, 1024, 1024, 1024, 1024, 1024];
-    let plan = plan(&Options::default(), &sides.map(|side| over(&[side, side], &[cut(0, 2)])));
+    let plan = plan(&Options::default(), &sides.map(|side| over(&[side, side], &[shard(0, 2)])));
     let owned = |rank| plan.buckets.concat().iter().filter(|(_, owner)| *owner == rank).count();
     assert_eq!([0, 1].map(owned), [1, 8]);
 }
@@ -51,13 +52,13 @@ proptest! {
     #[test]
     fn every_element_reaches_one_owner_within_the_limits(
         (count, rows, columns) in (1_usize..7, 1_usize..6, 1_usize..6),
-        cuts in prop::collection::vec((0_usize..2, 2_usize..5, 1_usize..3), 1..3),
+        placements in prop::collection::vec((0_usize..2, 2_usize..5, 1_usize..3), 1..3),
         copies in 1_usize..9,
         room in 1_usize..200,
     ) {
-        let cuts: Vec<Cut> =
-            cuts.into_iter().map(|(axis, parts, stretches)| Cut { axis, parts, stretches }).collect();
-        let sharding = over(&[count * rows, columns], &cuts);
+        let placements: Vec<Shard> =
+            placements.into_iter().map(|(axis, parts, split_factor)| Shard { axis, parts, split_factor }).collect();
+        let sharding = over(&[count * rows, columns], &placements);
         let ns_batch_max_bytes = Some(room * 4 * BUFFERS);
         let options = Options { ns_batch_max_bytes, ..stack(&[count, rows, columns]) };
         let plan = plan(&options, &vec![sharding.clone(); copies]);

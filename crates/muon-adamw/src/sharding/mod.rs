@@ -4,12 +4,12 @@
 //! of the direction to the owner, and get their parts of the update back. That happens one
 //! *bucket* of matrices at a time. Every rank computes the same plan.
 
-mod sharding;
+mod shards;
 mod tasks;
 #[cfg(test)]
 mod tests;
 
-pub use sharding::{Block, Cut, Sharding};
+pub use shards::{Block, Shard, Sharding};
 pub use tasks::Task;
 
 use crate::batching::Limits;

@@ -1,6 +1,7 @@
 //! Finds tensors that share memory. Interleaved slices of one buffer do not.
 
-use crate::layout::Layout;
+use super::Layout;
+use crate::{Result, memory};
 
 /// Slices of one buffer are told apart in a few probes. Past this many, overlap is assumed.
 const MOST_PROBES: usize = 100_000;
@@ -19,20 +20,20 @@ pub struct Region<'a> {
 }
 
 /// The indices of two regions that share a byte, of which at least one is written.
-pub fn find(regions: &[Region<'_>]) -> Option<(usize, usize)> {
+pub fn find(regions: &[Region<'_>]) -> Result<Option<(usize, usize)>> {
     let span = |(index, region): (usize, &Region<'_>)| {
         let bytes = region.layout.extent().saturating_mul(region.element_size);
         (bytes > 0).then_some((region.address, region.address.saturating_add(bytes), index))
     };
-    let mut spans = Vec::with_capacity(regions.len());
+    let mut spans = memory::with_capacity(regions.len())?;
     spans.extend(regions.iter().enumerate().filter_map(span));
     spans.sort_unstable_by_key(|&(start, ..)| start);
-    spans.iter().enumerate().find_map(|(place, &(_, end, first))| {
+    Ok(spans.iter().enumerate().find_map(|(place, &(_, end, first))| {
         let reached = spans[place + 1..].iter().take_while(|(start, ..)| *start < end);
         reached.map(|&(.., second)| (first.min(second), first.max(second))).find(|&(a, b)| {
             (regions[a].written || regions[b].written) && share_a_byte(&regions[a], &regions[b])
         })
-    })
+    }))
 }
 
 /// `stride`·k for any k in `least..=most`.
@@ -80,7 +81,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::layout::tests::{layouts, offsets};
+    use crate::tensor::layout::tests::{layouts, offsets};
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), cases: 2000, ..Default::default() })]
@@ -94,7 +95,7 @@ mod tests {
                 let starts = offsets(region.layout).into_iter().map(|o| region.address + o * region.element_size);
                 starts.flat_map(|start| start..start + region.element_size).collect::<Vec<_>>()
             });
-            prop_assert_eq!(find(&regions).is_some(), first.iter().any(|byte| second.contains(byte)));
+            prop_assert_eq!(find(&regions).unwrap().is_some(), first.iter().any(|byte| second.contains(byte)));
         }
     }
 }

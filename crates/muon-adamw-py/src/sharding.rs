@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use muon_adamw::owners::{self, Block, Cut, Parameter, Plan, Sharding, Task};
+use muon_adamw::sharding::{self, Block, Parameter, Plan, Shard, Sharding, Task};
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
@@ -14,11 +14,19 @@ pub struct PySharding(Sharding);
 
 #[pymethods]
 impl PySharding {
-    /// A cut is (axis, parts, stretches).
+    /// A placement is (axis, parts, split_factor).
     #[new]
-    fn new(shape: Vec<usize>, cuts: Vec<(usize, usize, usize)>, seats: Vec<usize>) -> Self {
-        let cut = |(axis, parts, stretches)| Cut { axis, parts, stretches };
-        Self(Sharding::new(&shape, &cuts.into_iter().map(cut).collect::<Vec<_>>(), &seats))
+    fn new(
+        shape: Vec<usize>,
+        placements: Vec<(usize, usize, usize)>,
+        mesh_indices: Vec<usize>,
+    ) -> Self {
+        let shard = |(axis, parts, split_factor)| Shard { axis, parts, split_factor };
+        Self(Sharding::new(
+            &shape,
+            &placements.into_iter().map(shard).collect::<Vec<_>>(),
+            &mesh_indices,
+        ))
     }
 
     fn local_shape(&self, rank: usize) -> Vec<usize> {
@@ -152,5 +160,5 @@ pub fn task_options(options: &PyOptions, count: usize) -> PyOptions {
 
 #[pyfunction]
 pub fn update_dtype(options: &PyOptions, state: &str) -> PyResult<&'static str> {
-    Ok(owners::update_dtype(&options.0, dtype(state)?).name())
+    Ok(sharding::update_dtype(&options.0, dtype(state)?).name())
 }

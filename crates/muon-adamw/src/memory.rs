@@ -1,0 +1,29 @@
+//! Allocation that returns [`Error::OutOfMemory`] where the standard library's would abort.
+
+use crate::{Error, Result};
+
+/// Makes room for `additional` more items.
+#[inline]
+pub fn reserve<T>(list: &mut Vec<T>, additional: usize) -> Result<()> {
+    let bytes = additional.saturating_add(list.len()).saturating_mul(size_of::<T>());
+    list.try_reserve(additional).map_err(|_| Error::OutOfMemory { bytes })
+}
+
+/// An empty list with room for `capacity` items.
+pub fn with_capacity<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    reserve(&mut list, capacity).map(|()| list)
+}
+
+/// Appends an item.
+#[inline]
+pub fn push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
+    reserve(list, 1).map(|()| list.push(item))
+}
+
+/// Collects the items.
+pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
+    let mut items = items.into_iter();
+    let mut list = with_capacity(items.size_hint().0)?;
+    items.try_for_each(|item| push(&mut list, item)).map(|()| list)
+}

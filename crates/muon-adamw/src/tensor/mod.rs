@@ -1,0 +1,11 @@
+//! Borrowed tensors in host memory: their element types, their strides, and whether they overlap.
+
+mod element;
+mod layout;
+pub mod overlap;
+mod view;
+
+pub use element::Element;
+pub(crate) use element::{convert, with_element};
+pub use layout::{Axis, Layout};
+pub use view::{View, ViewMut};
