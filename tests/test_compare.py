@@ -79,6 +79,35 @@ def test_test_data_and_fresh_seeds_come_only_after_tuning():
         assert finals == [(1, best, True), (2, best, True)]
 
 
+@pytest.mark.parametrize(
+    ("count_tokens", "share"), [(None, 13 / 397), (torch.numel, 13 * 9 / (13 * 9 + 384 * 2))]
+)
+def test_a_short_held_out_batch_weighs_what_it_holds(count_tokens, share):
+    """Of 397 examples, only the 13 of the last batch, which is padded further, have a loss."""
+
+    def uneven_batches(split, seed):
+        return [*torch.zeros(6, 64, 2, dtype=torch.int64), torch.ones(13, 9, dtype=torch.int64)]
+
+    def marked_loss(model, batch):
+        return 0 * model(torch.ones(4)).sum() + batch[0, 0]
+
+    changes = {"batches": uneven_batches, "loss": marked_loss, "count_tokens": count_tokens}
+    comparison = compare(**task(steps=1, **changes))
+    assert [run.loss for run in comparison.runs] == pytest.approx([share] * 6)
+
+
+def test_a_loss_that_edits_its_batch_spoils_no_later_run():
+    def editing_loss(model, batch):
+        batch["inputs"] *= 2
+        return loss(model, batch)
+
+    def copying_loss(model, batch):
+        return loss(model, {**batch, "inputs": batch["inputs"] * 2})
+
+    editing, copying = (compare(**task(loss=f, steps=2)).runs for f in (editing_loss, copying_loss))
+    assert [run.loss for run in editing] == [run.loss for run in copying]
+
+
 def test_the_callers_generators_and_folder_are_left_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch_state, python_state = torch.get_rng_state(), random.getstate()
@@ -94,7 +123,7 @@ def test_a_lossy_resume_is_noticed(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
-def test_peak_memory_is_each_runs_own():
+def test_peak_memory_is_each_runs_own_and_covers_every_step():
     seeds = []
 
     def noted_batches(split, seed):
@@ -105,9 +134,24 @@ def test_peak_memory_is_each_runs_own():
         torch.ones(2**24 if seeds[-1] == 1 and model.training else 1)
         return loss(model, batch)
 
-    comparison = compare(**task(batches=noted_batches, loss=greedy_loss, steps=13))
+    comparison = compare(**task(batches=noted_batches, loss=greedy_loss, steps=2))
     greedy, modest = (run.peak_memory_bytes for run in comparison.finals("MuonAdamW"))
     assert modest < 2**24 < 0.9 * 2**26 < greedy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
+def test_peak_memory_counts_the_model_once():
+    """Not twice for the copy that measures updates, and no less for an earlier model's garbage."""
+
+    def heavy_model():
+        model = make_model()
+        model.unused = nn.Parameter(torch.ones(2**23))
+        model.cycle = [model]
+        return model
+
+    heavy = task(make_model=heavy_model, steps=1)
+    peaks = [run.peak_memory_bytes for run in compare(**heavy).runs]
+    assert peaks == pytest.approx([2**25] * 6, rel=0.15)
 
 
 def raising_loss(model, batch):

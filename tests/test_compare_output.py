@@ -2,11 +2,15 @@
 
 import itertools
 import json
+import random
+import shutil
 import sys
+import threading
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import torch
 from tiny_task import batches, loss, make_model, task
@@ -14,6 +18,7 @@ from torch import nn
 
 from muon_adamw import Grid, compare
 from muon_adamw.cli import main
+from muon_adamw.comparison.digest import digest
 
 
 def outcomes(comparison):
@@ -38,6 +43,23 @@ def test_an_interrupted_comparison_continues_from_its_finished_runs(tmp_path):
     assert json.loads((tmp_path / "results.json").read_text())["runs"][:3] == finished
 
 
+def edited_model(index, layer):
+    model = make_model()
+    model[index] = layer
+    return model
+
+
+def edited_late_batch(split, seed):
+    """Only the last seed's last batch differs."""
+    *early, last = batches(split, seed)
+    return [*early, {**last, "targets": last["targets"] + (split == "train" and seed == 2)}]
+
+
+def loss_with_a_late_penalty(model, batch):
+    model.calls = getattr(model, "calls", 0) + model.training
+    return loss(model, batch) + (model.calls > 5) * model[0].weight.square().sum()
+
+
 def test_another_experiment_is_not_overwritten(tmp_path):
     compare(**task(out=tmp_path))
     saved = {path: path.read_bytes() for path in tmp_path.iterdir()}
@@ -48,10 +70,59 @@ def test_another_experiment_is_not_overwritten(tmp_path):
         "initial_weights": {"make_model": lambda: make_model().append(nn.Linear(2, 2))},
         "initial_loss": {"loss": lambda model, batch: 2 * loss(model, batch)},
         "training_batches": {"batches": lambda split, seed: batches(split, seed + 1)},
+        "architecture, initial_loss": {"make_model": lambda: edited_model(2, nn.Dropout(0.9))},
+        r"\(training_batches differ": {"batches": edited_late_batch},
+        "did not repeat": {"loss": loss_with_a_late_penalty},
+        "count_tokens": {"count_tokens": lambda batch: 32},
     }.items():
         with pytest.raises(ValueError, match=f"another experiment.*{difference}"):
             compare(**task(out=tmp_path, **change))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == saved
+
+
+def test_a_task_with_nondeterministic_kernels_continues(tmp_path):
+    jitter = random.Random(0)
+
+    def noisy_loss(model, batch):
+        error = loss(model, batch)
+        return error + (not model.training) * 1e-5 * jitter.random()
+
+    first, second = (compare(**task(loss=noisy_loss, steps=2, out=tmp_path)) for _ in range(2))
+    assert second.runs == first.runs
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [str, np.array, lambda n: {n, "a"}, lambda n: (threading.Lock(), torch.tensor(n))],
+    ids=["text", "numpy", "set", "unpicklable"],
+)
+def test_any_content_of_a_batch_counts(wrap):
+    assert digest([wrap(1)]) == digest([wrap(1)]) != digest([wrap(2)])
+
+
+def test_results_may_be_saved_again_but_not_changed(tmp_path):
+    first = compare(**task(steps=2, out=tmp_path))
+    path = tmp_path / "results.json"
+    results = json.loads(path.read_text())
+    path.write_text(json.dumps(results, indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
+    assert compare(**task(steps=2, out=tmp_path)).runs == first.runs
+    results["runs"][-1]["curve"][-1]["loss"] /= 2
+    for format_number in "21":
+        damaged = json.dumps({**results, "format": f"muon-adamw compare {format_number}"})
+        path.write_text(damaged)
+        with pytest.raises(ValueError, match=r"results\.json that is damaged"):
+            compare(**task(steps=2, out=tmp_path))
+        assert path.read_text() == damaged
+
+
+def test_a_folder_of_the_first_release_is_kept_and_run_anew(tmp_path):
+    released = Path(__file__).parent / "fixtures" / "compare-0.1.0.json"
+    shutil.copy(released, tmp_path / "results.json")
+    comparison = compare(**task(steps=2, out=tmp_path))
+    (kept,) = tmp_path.glob("earlier-*/results.json")
+    assert kept.read_bytes() == released.read_bytes()
+    old_seconds = {run["total_seconds"] for run in json.loads(kept.read_text())["runs"]}
+    assert old_seconds.isdisjoint(run.total_seconds for run in comparison.runs)
 
 
 @pytest.mark.parametrize("name", ["results.json", "report.html", "loss.svg"])

@@ -1,7 +1,10 @@
 """`muon-adamw train`, on a smaller model than it really uses."""
 
+import os
 import re
+import shutil
 import signal
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +14,9 @@ import torch
 from muon_adamw.cli import main, train
 from muon_adamw.training.loop import Trainer
 from muon_adamw.training.model import ByteGPT
+
+RELEASED = Path(__file__).parent / "fixtures" / "train-0.1.0.pt"
+WORDS = "So many words. " * 100
 
 
 @pytest.fixture
@@ -71,6 +77,45 @@ def test_a_crashed_run_resumes_from_its_last_save(command, monkeypatch):
     before_step(monkeypatch, 6, lambda: 1 / 0)
     assert command("--steps 8 --save-every 2 --checkpoint parts.pt")[0] == 1
     assert "Resuming after step 4 of 8" in command("--checkpoint parts.pt --resume")[1]
+    assert_same_weights("whole.pt", "parts.pt")
+
+
+def test_a_checkpoint_of_the_first_release_continues(command):
+    Path("text.txt").write_text(WORDS)
+    shutil.copy(RELEASED, "run.pt")
+    status, output = command("--resume run.pt")
+    assert status == 0
+    assert "Resuming after step 2 of 4" in output
+    # What that release printed for an unbroken run.
+    assert float(re.search(r"loss +(\S+) nats", output)[1]) == pytest.approx(4.0376, abs=2e-3)
+
+
+def test_a_checkpoint_with_a_flipped_bit_is_refused_and_kept(command):
+    Path("text.txt").write_text(WORDS)
+    with zipfile.ZipFile(RELEASED) as archive:
+        largest = sorted(archive.infolist(), key=lambda entry: -entry.file_size)[:8]
+    for entry in largest:
+        damaged = bytearray(RELEASED.read_bytes())
+        damaged[entry.header_offset + entry.file_size // 2] ^= 1
+        Path("run.pt").write_bytes(damaged)
+        status, output = command("--resume run.pt")
+        assert (status, "run.pt is damaged" in output) == (1, True)
+        assert Path("run.pt").read_bytes() == damaged
+
+
+@pytest.mark.parametrize("rewritten", ["", WORDS.upper(), WORDS * 2], ids=len)
+def test_a_text_rewritten_during_a_run_stops_it_with_nothing_lost(command, monkeypatch, rewritten):
+    text = Path("text.txt")
+    text.write_text(WORDS)
+    os.utime(text, (0, 0))  # A file system's clock may be too coarse for so quick a test.
+    options = "--text text.txt --steps 4"
+    command(f"{options} --checkpoint whole.pt")
+    before_step(monkeypatch, 2, lambda: text.write_text(rewritten))
+    status, output = command(f"{options} --checkpoint parts.pt")
+    assert (status, "text.txt was modified during the run" in output) == (1, True)
+    assert command("--resume parts.pt")[0] == 1
+    text.write_text(WORDS)
+    assert "Resuming after step 2 of 4" in command("--resume parts.pt")[1]
     assert_same_weights("whole.pt", "parts.pt")
 
 

@@ -48,25 +48,29 @@ def test_splits_do_not_overlap(text_of, size):
 def test_a_large_file_is_not_loaded(tmp_path):
     path = tmp_path / "large.txt"
     with path.open("wb") as file:
-        file.truncate(2**30)
+        file.truncate(2**27)
     tracemalloc.start()
     try:
         text = Text(path)
-        text.fingerprint()
+        assert text.fingerprint
         next(text.batches("train", 0))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert len(text) == 2**30
+    assert text.size == 2**27
     assert peak < 2**24
 
 
-def test_one_changed_byte_changes_the_fingerprint(text_of):
-    content = bytearray(700_000)
-    before = text_of(content).fingerprint()
-    assert text_of(content).fingerprint() == before
-    content[400_001] = 1
-    assert text_of(content).fingerprint() != before
+def test_one_changed_byte_changes_the_fingerprint_of_a_large_file(tmp_path):
+    path = tmp_path / "large.txt"
+    with path.open("wb") as file:
+        file.truncate(2**27)
+        before = Text(path).fingerprint
+        assert Text(path).has_fingerprint(before)
+        assert Text(path).has_fingerprint("a34df451bfb07efd")  # As version 0.1.0 saved it.
+        file.seek(400_001)
+        file.write(b"1")
+    assert not Text(path).has_fingerprint(before)
 
 
 def test_the_model_cannot_see_ahead():
@@ -114,6 +118,14 @@ def test_nested_batches_move_to_the_device():
     moved = to_device({"a": [pair(torch.ones(1), "kept")]}, torch.device("meta"))
     assert moved["a"][0].inputs.is_meta
     assert moved["a"][0].note == "kept"
+
+
+def test_a_write_clears_only_what_killed_writes_of_that_file_left(tmp_path):
+    kept = {"run[1].pt", ".run[1].pt.old.7.partial", ".run1.pt.7.partial"}
+    for name in [*kept, ".run[1].pt.7.partial"]:
+        (tmp_path / name).touch()
+    write_atomically(tmp_path / "run[1].pt", b"new")
+    assert {path.name for path in tmp_path.iterdir()} == kept
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):

@@ -91,7 +91,7 @@ def _built_in_task(text: Text, preset: Preset) -> dict[str, Any]:
         "adamw_grid": preset.adamw_grid,
         "muon_grid": preset.muon_grid,
         "name": f"a {preset.layers}-layer, {preset.width}-wide byte-level GPT on {text.name}",
-        "notes": f"{len(text):,} bytes of text with fingerprint {text.fingerprint()}",
+        "notes": f"{text.size:,} bytes of text with fingerprint {text.fingerprint}",
     }
 
 

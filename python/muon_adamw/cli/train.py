@@ -21,7 +21,7 @@ from muon_adamw.training.devices import resolve_device
 from muon_adamw.training.loop import Trainer, muon_backends
 from muon_adamw.training.model import ByteGPT, next_byte_loss
 from muon_adamw.training.progress import step_progress
-from muon_adamw.training.text import Text
+from muon_adamw.training.text import Text, TextChangedError
 
 _VALIDATION_BATCHES = 16
 _LOG_LINES = 10
@@ -55,8 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     saved = Checkpoint.load(source) if source else None
     recipe = _recipe(arguments, saved)
     text = Text(Path(recipe.text) if recipe.text else None)
-    fingerprint = text.fingerprint()
-    if saved and saved.text_fingerprint != fingerprint:
+    if saved and not text.has_fingerprint(saved.text_fingerprint):
         raise ValueError(f"{source} was not trained on {text.name} as it is now; check --text")
 
     torch.manual_seed(recipe.seed % 2**64)
@@ -68,11 +67,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     def save() -> None:
         if destination:
-            Checkpoint(recipe, fingerprint, trainer.state_dict()).save(destination)
+            Checkpoint(recipe, text.fingerprint, trainer.state_dict()).save(destination)
 
     save()  # A place that cannot be written to is better found now than after training.
     numel = sum(parameter.numel() for parameter in model.parameters())
-    print(printable(f"Training {numel:,} parameters on {text.name} ({len(text):,} bytes)."))
+    print(printable(f"Training {numel:,} parameters on {text.name} ({text.size:,} bytes)."))
     if saved:
         print(f"Resuming after step {trainer.tally.steps} of {recipe.steps}.")
     validation = list(itertools.islice(text.batches("validation", 0), _VALIDATION_BATCHES))
@@ -137,7 +136,11 @@ def _train(trainer: Trainer, batches: Iterator[Any], save: Callable[[], None], e
     progress_bar = step_progress(trainer.steps, done=trainer.tally.steps)
     with _stop_requests() as stop_requested, progress_bar as progress:
         while trainer.tally.steps < trainer.steps and not stop_requested:
-            losses.append(trainer.step(next(batches)))
+            try:
+                losses.append(trainer.step(next(batches)))
+            except TextChangedError:
+                save()  # Every step so far saw the original text.
+                raise
             step = trainer.tally.steps
             if trainer.diverged:
                 raise _divergence(trainer)

@@ -1,46 +1,82 @@
-"""Checks made before the first run: that the task repeats, and that a resume changes nothing."""
+"""Checks that the task repeats, is the one that a folder holds, and survives a checkpoint."""
 
-import hashlib
 import io
 import itertools
+import math
+import re
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from muon_adamw.comparison.batches import tensors_in
+from muon_adamw.comparison.digest import digest
+from muon_adamw.comparison.run import Run, perform
 from muon_adamw.comparison.sweep import Trial
-from muon_adamw.comparison.task import TUNING_SEED, DivergedError, Task
+from muon_adamw.comparison.task import HYBRID, TUNING_SEED, DivergedError, Task
 from muon_adamw.training.devices import to_device
 
 _BATCHES_CHECKED = 3
 _STEPS_BEFORE_SAVE = 2
+# Two samples are a poor measure of noise, so the margin is wide.
+_NOISE_MARGIN = 100
 
 
-def fingerprint_task(task: Task) -> dict[str, str]:
-    """Tells this task from another, and refuses one that would not treat both optimizers alike."""
+def check_task(task: Task) -> None:
+    """Refuses a task that would not treat both optimizers alike."""
     model = task.model(TUNING_SEED)
     _check_parameters(model, task.model(TUNING_SEED))
     first, again = (
         list(itertools.islice(task.training_batches(TUNING_SEED), _BATCHES_CHECKED))
         for _ in range(2)
     )
-    if _digest(first) != _digest(again):
+    if digest(tensors_in(first)) != digest(tensors_in(again)):
         raise ValueError('batches("train", seed) must give the same batches for the same seed')
-    if not task.count_tokens(first[0]) >= 1:
-        raise ValueError("the first training batch counts as empty; check batches and count_tokens")
-    weights = _digest(model.state_dict())
-    loss = task.loss(model.eval(), to_device(first[0], task.device))
+    for split, batches in {"training": first[:1], **task.held_out}.items():
+        if not sum(map(task.batch_size, batches)) >= 1:
+            raise ValueError(f"the {split} data counts as empty; check batches and count_tokens")
+    loss = task.loss(model, to_device(first[0], task.device))
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise ValueError("loss(model, batch) must return one number, as a tensor with a gradient")
+
+
+def fingerprint_task(task: Task, seeds: int) -> dict[str, str]:
+    """Hashes of the model and of every batch that any run will see, and the first loss."""
+    batch = to_device(next(task.training_batches(TUNING_SEED)), task.device)
+    model = task.model(TUNING_SEED).train()
+    every_batch = itertools.chain.from_iterable(
+        itertools.islice(task.training_batches(TUNING_SEED + index), task.steps)
+        for index in range(1 + seeds)
+    )
     return {
-        "initial_weights": weights,
-        "initial_loss": f"{loss.item():.5g}",
-        "training_batches": _digest(first),
-        "held_out_batches": _digest(task.held_out),
+        "architecture": digest([re.sub(r" at 0x\w+", "", repr(model))]),
+        "initial_weights": digest(tensors_in(model.state_dict())),
+        "initial_loss": f"{task.loss(model, batch).item():.5g}",
+        "training_batches": digest(every_batch),
+        "held_out_batches": digest(task.held_out.values()),
     }
+
+
+def runs_repeat(task: Task, runs: list[Run]) -> bool:
+    """Trains a finished run again, because an edit to the code may show only late in training."""
+    saved = max(runs, key=lambda run: (not run.diverged, run.is_final, run.optimizer == HYBRID))
+
+    def again() -> Run:
+        return perform(task, saved.optimizer, saved.trial, saved.seed, lambda: None)
+
+    first = again()
+    gap = _distance(saved, first)
+    # Kernels that are not deterministic, as on a GPU, make even two new runs differ.
+    return gap == 0 or (math.isfinite(gap) and gap <= _NOISE_MARGIN * _distance(first, again()))
+
+
+def _distance(one: Run, other: Run) -> float:
+    """The largest difference between two loss curves."""
+    if [point.tokens for point in one.curve] != [point.tokens for point in other.curve]:
+        return math.inf
+    pairs = zip(one.curve, other.curve, strict=True)
+    return max((abs(a.loss - b.loss) for a, b in pairs), default=0.0)
 
 
 def resume_is_identical(task: Task, optimizer: str, trial: Trial) -> bool:
@@ -61,14 +97,13 @@ def resume_is_identical(task: Task, optimizer: str, trial: Trial) -> bool:
         for parameter, gradient in zip(trainer.model.parameters(), gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.nan_to_num(0, 0, 0)
         trainer.optimizer.step()
-        return _digest(list(trainer.model.parameters()))
+        return digest(trainer.model.parameters())
 
     expected = weights_after_step()
     trainer = task.trainer(optimizer, trial, TUNING_SEED + 1)
     saved.seek(0)
-    trainer.load_state_dict(
-        torch.load(saved, map_location="cpu", weights_only=False)
-    )  # Our own bytes.
+    # These are our own bytes, and a model's extra state may be any object.
+    trainer.load_state_dict(torch.load(saved, map_location="cpu", weights_only=False))
     return weights_after_step() == expected
 
 
@@ -88,18 +123,8 @@ def _check_parameters(model: nn.Module, twin: nn.Module) -> None:
                 f"{name!r} is {parameter.dtype}, in which PyTorch's AdamW loses small updates; "
                 "return a float32 model, and use torch.autocast in the loss"
             )
-    if _digest(model.state_dict()) != _digest(twin.state_dict()):
+    if digest(tensors_in(model.state_dict())) != digest(tensors_in(twin.state_dict())):
         raise ValueError(
             "make_model gave different weights under the same seed; draw them from the global "
             "generators of torch, numpy or random, which are seeded before each call"
         )
-
-
-def _digest(value: Any) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors_in(value):
-        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        elements = tensor.detach().to_dense().cpu().flatten()
-        packed = elements.clone(memory_format=torch.contiguous_format)
-        digest.update(packed.view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:16]

@@ -12,8 +12,12 @@ import torch
 from torch import nn
 
 from muon_adamw.comparison import report
-from muon_adamw.comparison.batches import tokens_in
-from muon_adamw.comparison.checks import fingerprint_task, resume_is_identical
+from muon_adamw.comparison.checks import (
+    check_task,
+    fingerprint_task,
+    resume_is_identical,
+    runs_repeat,
+)
 from muon_adamw.comparison.contest import Contest
 from muon_adamw.comparison.environment import describe_environment
 from muon_adamw.comparison.folder import PLOT, REPORT, Folder
@@ -49,7 +53,7 @@ def compare(
     options: Mapping[str, Any] | None = None,
     target_loss: float | None = None,
     eval_batches: int = 16,
-    count_tokens: Callable[[Any], int] = tokens_in,
+    count_tokens: Callable[[Any], int] | None = None,
     device: str | torch.device = "cpu",
     out: str | os.PathLike[str] | None = None,
     name: str = "your model",
@@ -61,7 +65,7 @@ def compare(
     Args:
         make_model: Builds a new model. The global random generators are seeded before each call.
         batches: Given "train", "validation" or "test" and a seed, returns that split's batches.
-        loss: Given the model and a batch, returns the loss.
+        loss: Given the model and a batch, returns the mean loss over that batch.
         steps: The length of each run.
         seeds: How many times each winner is rerun.
         adamw_grid: Where AdamW's tuning starts.
@@ -69,7 +73,7 @@ def compare(
         options: For `MuonAdamW.from_model`. AdamW gets the same `betas`, `eps` and no-decay set.
         target_loss: The loss to race to. By default, AdamW's final loss.
         eval_batches: The most validation batches, and test batches, to score on.
-        count_tokens: Given a batch, returns its size.
+        count_tokens: Given a batch, returns its size, which is also its weight in a held-out loss.
         device: Where the model and batches are moved to.
         out: A folder for results.json, report.html and loss.svg. Finished runs in it are reused.
         name: The task's name, for the report.
@@ -91,7 +95,12 @@ def compare(
         resolve_device(device),
         options,
     )
-    with preserved_generators(task.device), torch.enable_grad():
+    with (
+        preserved_generators(task.device),
+        torch.enable_grad(),
+        step_progress(steps, show=progress) as bar,
+    ):
+        check_task(task)
         settings = {
             "name": str(name),
             "notes": str(notes),
@@ -100,19 +109,23 @@ def compare(
             "adamw_grid": asdict(adamw_grid),
             "muon_grid": asdict(muon_grid),
             **_describe(task),
+            **({} if out is None else fingerprint_task(task, seeds)),
         }
-        folder = Folder(None if out is None else Path(out), settings)
-        runs = folder.finished_runs()
-        reused = len(runs)
         # This also warms both optimizers up, so that no timed run pays for first use.
         identical = {key: resume_is_identical(task, key, grids[key].centre) for key in grids}
-        if not reused:
+        folder = Folder(None if out is None else Path(out), settings)
+        runs = folder.finished_runs(bar.log)
+        if reused := len(runs):
+            bar.log(f"Reusing {reused} finished runs, after repeating one to check the task.")
+            if not runs_repeat(task, runs):
+                raise folder.refusal(
+                    "holds another experiment (a finished run did not repeat, so the model, the "
+                    "loss or count_tokens has changed)"
+                )
+        else:
             folder.save_results(runs)
-        with step_progress(steps, show=progress) as bar:
-            if reused:
-                bar.log(f"Reusing {reused} finished runs.")
-            contest = Contest(task, grids, seeds, runs, bar, lambda: folder.save_results(runs))
-            unsettled = contest.hold()
+        contest = Contest(task, grids, seeds, runs, bar, lambda: folder.save_results(runs))
+        unsettled = contest.hold()
     setup_seconds = time.perf_counter() - started - sum(run.total_seconds for run in runs[reused:])
     summary = summarise(runs, target_loss, unsettled)
     comparison = Comparison(settings, summary, identical, runs, setup_seconds)
@@ -142,7 +155,6 @@ def _check_choices(grids: dict[str, Grid], options: dict[str, Any], target: floa
 
 def _describe(task: Task) -> dict[str, Any]:
     """What two runs must have in common to belong to one experiment."""
-    fingerprint = fingerprint_task(task)
     groups = named_groups(task, task.model(TUNING_SEED))
     if not any(name.startswith("muon") for name in groups):
         raise ValueError(
@@ -157,6 +169,5 @@ def _describe(task: Task) -> dict[str, Any]:
         "max_gradient_norm": MAX_GRADIENT_NORM,
         "options": {key: repr(value) for key, value in options.items()},
         "groups": {name: sum(p.numel() for p in group) for name, group in groups.items()},
-        **fingerprint,
         **describe_environment(task.device),
     }

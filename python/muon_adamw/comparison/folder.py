@@ -1,10 +1,14 @@
 """The output folder: finished runs are saved as they come, and found again after a restart."""
 
+import hashlib
 import json
+import tempfile
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from muon_adamw import _core
 from muon_adamw.comparison.run import Point, Run
 from muon_adamw.comparison.sweep import Trial
 from muon_adamw.training.files import write_atomically
@@ -12,7 +16,8 @@ from muon_adamw.training.files import write_atomically
 RESULTS = "results.json"
 REPORT = "report.html"
 PLOT = "loss.svg"
-_FORMAT = "muon-adamw compare 1"
+_FORMAT = "muon-adamw compare 2"
+_FORMAT_WITHOUT_CHECKSUM = "muon-adamw compare 1"
 
 
 class Folder:
@@ -22,31 +27,41 @@ class Folder:
         self._path = path
         self._settings = json.loads(json.dumps(settings))
 
-    def finished_runs(self) -> list[Run]:
+    def finished_runs(self, log: Callable[[str], None]) -> list[Run]:
         """The runs of an earlier attempt. Refuses a folder that holds something else."""
         if self._path is None:
             return []
         if self._path.exists() and not self._path.is_dir():
-            raise self._refusal("is a file")
+            raise self.refusal("is a file")
         if not (self._path / RESULTS).exists():
             for name in (REPORT, PLOT):
                 if (self._path / name).exists():
-                    raise self._refusal(f"already holds a {name} from something else")
+                    raise self.refusal(f"already holds a {name} from something else")
             return []
         try:
             saved = json.loads((self._path / RESULTS).read_bytes())
-            differences = _differences(saved["settings"], self._settings)
-            runs = [] if differences else [_parse_run(run) for run in saved["runs"]]
-            if saved["format"] != _FORMAT:
-                differences.append("format")
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise self._refusal(f"holds a {RESULTS} that is damaged or not ours") from error
-        if differences:
-            raise self._refusal(f"holds another experiment ({', '.join(differences)} differ)")
-        return runs
+            old_format = saved["format"] == _FORMAT_WITHOUT_CHECKSUM and "checksum" not in saved
+            if not old_format and saved.pop("checksum") != _checksum(saved):
+                raise ValueError("wrong checksum")
+            settings = saved["settings"]
+            outdated = settings["versions"]["muon-adamw"] != _core.__version__ or old_format
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise self.refusal(f"holds a {RESULTS} that is damaged, edited or not ours") from error
+        if outdated:  # Its losses, times and memory were not measured as the new ones will be.
+            kept = Path(tempfile.mkdtemp(prefix="earlier-", dir=self._path))
+            for name in (REPORT, PLOT, RESULTS):
+                if (self._path / name).exists():
+                    (self._path / name).rename(kept / name)
+            log(f"Starting afresh. The results of another version are now in {kept.name}.")
+            return []
+        keys = {**self._settings, **settings}
+        if differences := [key for key in keys if settings.get(key) != self._settings.get(key)]:
+            raise self.refusal(f"holds another experiment ({', '.join(differences)} differ)")
+        return [_parse_run(run) for run in saved["runs"]]
 
     def save_results(self, runs: list[Run], **conclusions: Any) -> None:
         results = {"format": _FORMAT, "settings": self._settings, **conclusions, "runs": runs}
+        results["checksum"] = _checksum(results)
         self.write(RESULTS, json.dumps(results, indent=1, default=asdict, allow_nan=False) + "\n")
 
     def write(self, name: str, text: str) -> None:
@@ -54,17 +69,16 @@ class Folder:
             self._path.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path / name, text.encode(errors="replace"))
 
-    def _refusal(self, fault: str) -> ValueError:
+    def refusal(self, fault: str) -> ValueError:
         return ValueError(f"{self._path} {fault}; name another output folder, or move this one")
 
 
-def _differences(saved: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    return [key for key in {**wanted, **saved} if saved.get(key) != wanted.get(key)]
+def _checksum(results: dict[str, Any]) -> str:
+    """Of the content, so that a change of indentation, key order or line endings does no harm."""
+    content = json.loads(json.dumps(results, default=asdict), parse_int=float)
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def _parse_run(saved: dict[str, Any]) -> Run:
     curve = [Point(**point) for point in saved["curve"]]
-    run = Run(**{**saved, "trial": Trial(**saved["trial"]), "curve": curve})
-    if not (run.diverged or run.curve):
-        raise ValueError("a finished run has no loss")
-    return run
+    return Run(**{**saved, "trial": Trial(**saved["trial"]), "curve": curve})

@@ -1,7 +1,6 @@
 """The most memory that a stretch of work adds."""
 
 import ctypes
-import gc
 import os
 import re
 from collections.abc import Iterator
@@ -27,18 +26,24 @@ class PeakMemory:
             device.type == "cpu" and os.access(_RESET_PEAK, os.W_OK)
         )
         if self._measurable:
-            gc.collect(1)
             self._reset()
             self._baseline = self._read()
+
+    def exclude(self, cpu_bytes: int) -> None:
+        """Leaves out main memory that the measuring itself holds from now on."""
+        if self._measurable and self._device.type == "cpu":
+            self._baseline += cpu_bytes
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Only what happens inside counts."""
         if self._measurable:
             self._reset()
-        yield
-        if self._measurable:
-            self.peak = max(self.peak or 0, self._read() - self._baseline)
+        try:
+            yield
+        finally:
+            if self._measurable:
+                self.peak = max(self.peak or 0, self._read() - self._baseline)
 
     def _reset(self) -> None:
         if self._device.type != "cpu":

@@ -1,10 +1,11 @@
 """One training run, and what is measured in it."""
 
+import gc
 import math
 import time
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -84,6 +85,11 @@ def perform(
     run.state_bytes = sum(tensor.nbytes for tensor in tensors_in(trainer.optimizer.state))
     if isinstance(trainer.optimizer, MuonAdamW):
         run.backend = muon_backends(trainer.optimizer)
+    # What a reference cycle keeps alive would be freed during the next run, and lower its peak.
+    left = [weakref.ref(item) for item in (trainer.optimizer, *trainer.model.modules())]
+    del trainer
+    if any(reference() is not None for reference in left):
+        gc.collect()
     run.total_seconds = time.perf_counter() - started
     return run
 
@@ -93,6 +99,8 @@ def _trace_curve(
 ) -> None:
     held_out = task.held_out["test" if run.is_final else "validation"]
     groups = named_groups(task, trainer.model)
+    before = {p: p.detach().to("cpu", copy=True) for group in groups.values() for p in group}
+    memory.exclude(sum(copy.nbytes for copy in before.values()))
     batches = task.training_batches(run.seed)
     tally = trainer.tally
     tokens = 0
@@ -100,11 +108,11 @@ def _trace_curve(
     def train_to(step: int) -> None:
         nonlocal tokens
         while tally.steps < step:
-            before = time.perf_counter()
+            start = time.perf_counter()
             batch = next(batches)
-            run.data_seconds += time.perf_counter() - before
+            run.data_seconds += time.perf_counter() - start
             trainer.step(batch)
-            tokens += int(task.count_tokens(batch))
+            tokens += task.tokens(batch)
             on_step()
             if trainer.diverged:
                 raise DivergedError
@@ -114,11 +122,13 @@ def _trace_curve(
         step = task.steps * point // points
         with memory.watching():
             train_to(step - 1)
-        with _update_ratios(groups) as ratios:
+            for parameter, copy in before.items():
+                copy.copy_(parameter.detach())
             train_to(step)
-        before = time.perf_counter()
-        loss = trainer.evaluate(held_out)
-        run.evaluation_seconds += time.perf_counter() - before
+        ratios = _update_ratios(groups, before)
+        start = time.perf_counter()
+        loss = trainer.evaluate(held_out, task.batch_size)
+        run.evaluation_seconds += time.perf_counter() - start
         if not math.isfinite(loss):
             raise DivergedError
         seconds = run.data_seconds + tally.model_seconds + tally.optimizer_seconds
@@ -129,21 +139,19 @@ def named_groups(task: Task, model: torch.nn.Module) -> dict[str, list[Tensor]]:
     """The parameters of `muon_decay`, `adamw_no_decay` and so on."""
     groups: dict[str, list[Tensor]] = defaultdict(list)
     for group in task.groups(model):
-        groups[group["name"]] += tensors_in(group["params"])
+        groups[group.get("logical_group", group["name"])] += tensors_in(group["params"])
     return dict(groups)
 
 
-@contextmanager
-def _update_ratios(groups: dict[str, list[Tensor]]) -> Iterator[dict[str, float]]:
-    """Fills in each group's ‖ΔW‖/‖W‖ over the block, in the same way for either optimizer."""
-    before = {name: [p.detach().to("cpu", copy=True) for p in groups[name]] for name in groups}
-    ratios: dict[str, float] = {}
-    yield ratios
+@torch.no_grad()
+def _update_ratios(
+    groups: dict[str, list[Tensor]], before: dict[Tensor, Tensor]
+) -> dict[str, float]:
+    """Each group's ‖ΔW‖/‖W‖, in the same way for either optimizer. It overwrites `before`."""
+    ratios = {}
     for name, parameters in groups.items():
-        pairs = zip(parameters, before.pop(name), strict=True)
-        norms = [
-            (old.norm().item(), old.sub_(new.detach().cpu()).norm().item()) for new, old in pairs
-        ]
-        weight, change = (math.hypot(*column) for column in zip(*norms, strict=True))
+        weight = math.hypot(*(before[p].norm().item() for p in parameters))
+        change = math.hypot(*(before[p].sub_(p.cpu()).norm().item() for p in parameters))
         if weight > 0 and math.isfinite(change / weight):
             ratios[name] = change / weight
+    return ratios

@@ -1,5 +1,6 @@
 """The user's problem, and the two optimizers built for it on equal terms."""
 
+import inspect
 import itertools
 import random
 from collections import defaultdict
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muon_adamw.comparison.batches import endless
+from muon_adamw.comparison.batches import endless, examples_in, tokens_in
 from muon_adamw.comparison.sweep import Trial
 from muon_adamw.optimizer import MuonAdamW
 from muon_adamw.routing import route
@@ -26,7 +27,7 @@ OPTIMIZERS = (ADAMW, HYBRID)
 TUNING_SEED = 0
 BETAS = (0.9, 0.95)
 _SHARED_OPTIONS = {"betas", "eps", "amsgrad"}
-_ROUTING_OPTIONS = {"overrides", "per_head"}
+_ROUTING_OPTIONS = inspect.signature(route).parameters.keys()
 
 
 class DivergedError(Exception):
@@ -40,7 +41,7 @@ class Task:
     make_model: Callable[[], nn.Module]
     batches: Callable[[str, int], Iterable[Any]]
     loss: Loss
-    count_tokens: Callable[[Any], int]
+    count_tokens: Callable[[Any], int] | None
     steps: int
     eval_batches: int
     device: torch.device
@@ -57,17 +58,24 @@ class Task:
         seed_generators(seed)
         return endless(self.batches("train", seed))
 
-    def read_held_out(self, split: str) -> list[Any]:
-        seed_generators(TUNING_SEED)
-        batches = list(itertools.islice(self.batches(split, TUNING_SEED), self.eval_batches))
-        if not batches:
-            raise ValueError(f'batches("{split}", seed) gave no batches')
-        return batches
+    def tokens(self, batch: Any) -> int:
+        return int((self.count_tokens or tokens_in)(batch))
+
+    def batch_size(self, batch: Any) -> int:
+        """A batch's weight in a held-out loss. Not `tokens_in`, which would count padding."""
+        return int((self.count_tokens or examples_in)(batch))
 
     @cached_property
     def held_out(self) -> dict[str, list[Any]]:
         """The batches that all runs are scored on: validation in tuning, test afterwards."""
-        return {split: self.read_held_out(split) for split in ("validation", "test")}
+        splits = {}
+        for split in ("validation", "test"):
+            seed_generators(TUNING_SEED)
+            batches = self.batches(split, TUNING_SEED)
+            splits[split] = list(itertools.islice(batches, self.eval_batches))
+            if not splits[split]:
+                raise ValueError(f'batches("{split}", seed) gave no batches')
+        return splits
 
     def groups(self, model: nn.Module) -> list[dict[str, Any]]:
         """The hybrid's parameter groups."""

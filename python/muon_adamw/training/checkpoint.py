@@ -1,15 +1,18 @@
 """The checkpoint file of `muon-adamw train`."""
 
 import io
+import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from muon_adamw.training.files import write_atomically
 
 _FORMAT = "muon-adamw train 1"
+# Ours take 6 MB. A large model's checkpoint, given by mistake, is refused without reading it.
+_MAX_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,26 @@ class Checkpoint:
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        fault = f"{path} is damaged, or is not a checkpoint of `muon-adamw train`"
         with path.open("rb") as file:
             try:
-                saved = torch.load(file, map_location="cpu", weights_only=True)
+                saved = torch.load(_verified(file), map_location="cpu", weights_only=True)
+                if saved.pop("format") == _FORMAT:
+                    return cls(Recipe(**saved.pop("recipe")), **saved)
+                raise ValueError("unknown format")
             except Exception as error:  # Its type depends on where the bytes stop making sense.
-                raise ValueError(fault) from error
-        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-            raise ValueError(fault)
-        return cls(Recipe(**saved["recipe"]), saved["text_fingerprint"], saved["trainer"])
+                raise ValueError(
+                    f"{path} is damaged, or is not a checkpoint of `muon-adamw train`; "
+                    "resume from another copy, or start again with a new --checkpoint"
+                ) from error
+
+
+def _verified(file: BinaryIO) -> io.BytesIO:
+    """A new archive of the entries that `zipfile` read and checked; `torch.load` checks no CRC."""
+    copy = io.BytesIO()
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(copy, "w") as target:
+        if sum(entry.file_size for entry in source.infolist()) > _MAX_BYTES:
+            raise ValueError("too large")
+        for name in source.namelist():
+            target.writestr(name, source.read(name))
+    copy.seek(0)
+    return copy

@@ -21,7 +21,12 @@ def resolve_device(name: str | torch.device) -> torch.device:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Moves whatever has a `to` method, through any nesting of tuples, lists and dicts."""
+    """Moves whatever has a `to` method, through any nesting of tuples, lists and dicts.
+
+    Tensors are copied, so that a loss that edits them in place spoils no later use of the batch.
+    """
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, copy=True)
     if hasattr(batch, "to"):
         return batch.to(device)
     if isinstance(batch, Mapping):

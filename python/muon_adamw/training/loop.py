@@ -1,6 +1,5 @@
 """The training loop: one schedule, one clipping rule and one clock for every optimizer."""
 
-import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +62,7 @@ class Trainer:
     def step(self, batch: Any) -> float:
         """Learns from one batch, unless its loss or gradient is not finite. Returns the loss."""
         start = clock(self.device)
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         loss = self.loss(self.model, to_device(batch, self.device))
         loss.backward()
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
@@ -81,12 +80,16 @@ class Trainer:
         return loss.item()
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Any]) -> float:
-        """The mean loss over `batches`."""
+    def evaluate(self, batches: Iterable[Any], size: Callable[[Any], int] = lambda _: 1) -> float:
+        """The mean loss over `batches`, each weighted by its `size`."""
         self.model.eval()
-        losses = [self.loss(self.model, to_device(batch, self.device)).item() for batch in batches]
+        total, count = 0.0, 0
+        for batch in batches:
+            if weight := int(size(batch)):
+                total += weight * self.loss(self.model, to_device(batch, self.device)).item()
+                count += weight
         self.model.train()
-        return statistics.mean(losses)
+        return total / count
 
     def state_dict(self) -> dict[str, Any]:
         """All that a later step depends on. The count of steps is the place in the schedule."""
