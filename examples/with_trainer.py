@@ -11,7 +11,7 @@ from muon_adamw import MuonAdamW
 
 
 class MuonAdamWFactory:
-    """Trainer calls this once it has the final model, as after `model_init`."""
+    """From transformers 5.2, Trainer calls this with the final model, as after `model_init`."""
 
     def __call__(self, model: torch.nn.Module, **options: Any) -> MuonAdamW:
         return MuonAdamW.from_model(model, **options)

@@ -1,6 +1,7 @@
 """QKClip on transformers' models, against the inputs of their own eager softmax."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -96,6 +97,61 @@ def test_gpt2_cross_attention():
     assert_clips_to_threshold(model, encoder_hidden_states=torch.randn(2, 5, 32))
 
 
+def eager_attention_forward(module, query, key, value, attention_mask, **_):
+    """Like GPT-2's before transformers 5.1, it finds its own scale and trims its mask."""
+    logits = query @ key.mT / query.shape[3] ** 0.5 / (module.layer_idx + 1)
+    logits = logits.where(CAUSAL, -math.inf) + attention_mask[..., : key.shape[2]]
+    return logits.softmax(-1) @ value, None
+
+
+class OlderAttention(torch.nn.Module):
+    """It picks its kernel as models do before transformers 5.1."""
+
+    head_dim, layer_idx, is_cross_attention = 8, 2, False
+    scale_attn_weights = scale_attn_by_inverse_layer_idx = True
+
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.k_proj = torch.nn.Linear(4, 16), torch.nn.Linear(4, 16)
+
+    def forward(self, x, kernel):
+        query, key = (f(x).unflatten(2, (2, 8)).transpose(1, 2) for f in (self.q_proj, self.k_proj))
+        if kernel == "eager":
+            return eager_attention_forward(self, query, key, key, torch.zeros(1, 1, 9, 10))
+        return ALL_ATTENTION_FUNCTIONS[kernel](self, query, key, key, None, scaling=72**-0.5)
+
+
+@pytest.mark.parametrize("kernel", ["eager", "sdpa"])
+def test_the_kernel_look_up_of_older_versions(kernel):
+    attention, x = OlderAttention(), torch.randn(2, 9, 4)
+    expected = softmax_maxima(attention, x, "eager")
+    clip = QKClip(attention)
+    attention(x, kernel)
+    torch.testing.assert_close(stacked(clip), expected)
+    clip.remove()
+
+
+def test_removing_the_last_clip_leaves_transformers_as_it_was():
+    def kernels():
+        return eager_attention_forward, ALL_ATTENTION_FUNCTIONS["sdpa"], look_up("sdpa")
+
+    gc.collect()  # Earlier tests' clips.
+    llama = build(*MODELS["llama"])
+    first, second = QKClip(OlderAttention()), QKClip(llama)
+    first.remove()
+    llama(tokens(0))
+    assert stacked(second).isfinite().all()
+    second.remove()
+    assert [kernel.__name__ for kernel in kernels()] == [
+        "eager_attention_forward",
+        *["sdpa_attention_forward"] * 2,
+    ]
+    assert "__getitem__" not in vars(transformers.AttentionInterface)
+    again = QKClip(llama)
+    llama(tokens(0))
+    assert stacked(again).isfinite().all()
+
+
 def rows(*sizes_and_powers):
     return torch.cat([torch.full((size,), power) for size, power in sizes_and_powers])
 
@@ -169,6 +225,12 @@ KERNEL_CALLS = {
 }
 
 
+def look_up(kernel):
+    if hasattr(ALL_ATTENTION_FUNCTIONS, "get_interface"):
+        return ALL_ATTENTION_FUNCTIONS.get_interface(kernel, None)
+    return ALL_ATTENTION_FUNCTIONS[kernel]
+
+
 @pytest.mark.parametrize("name", KERNEL_CALLS)
 def test_masks_in_the_form_that_gpu_kernels_take(name, monkeypatch):
     kernel, mask, options, allowed = KERNEL_CALLS[name]
@@ -178,7 +240,7 @@ def test_masks_in_the_form_that_gpu_kernels_take(name, monkeypatch):
     clip = QKClip(model)
     for _ in range(10):
         query, key = torch.randn(2, 1, 4, 9, 8)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(kernel, None)
+        attend = look_up(kernel)
         attend(model.layers[0].self_attn, query, key, key, mask, scaling=0.5, **options)
         expected = (0.5 * query @ key.mT).where(allowed, -math.inf).amax((0, 2, 3))
         torch.testing.assert_close(stacked(clip)[0], expected)

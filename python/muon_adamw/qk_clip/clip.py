@@ -66,13 +66,13 @@ class QKClip:
             setattr(module, ATTRIBUTE, recording)
             if isinstance(module, nn.MultiheadAttention):
                 self._forward_hooks.append(torch_attention.listen(module))
-        self._listen_to_transformers()
+        transformers_attention.listen(self, self._layers)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         for recording in self._layers.values():
             recording.is_watched = True
-        self._listen_to_transformers()  # This may be a new process.
+        transformers_attention.listen(self, self._layers)  # This may be a new process.
 
     @property
     def threshold(self) -> float:
@@ -137,16 +137,13 @@ class QKClip:
         return self
 
     def remove(self) -> None:
-        """Stop recording, and let go of the model and of any optimizer."""
+        """Stop recording, and undo every hook and patch."""
         for hook in self._step_hooks + self._forward_hooks:
             hook.remove()
         for module in self._layers:
             delattr(module, ATTRIBUTE)
         self._layers = {}
-
-    def _listen_to_transformers(self) -> None:
-        if any(map(transformers_attention.uses_attention_functions, self._layers)):
-            transformers_attention.listen()
+        transformers_attention.stop_listening(self)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._skipped_before_step = getattr(optimizer, "skipped_steps", 0)

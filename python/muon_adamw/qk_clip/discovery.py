@@ -86,12 +86,21 @@ def _check_layouts(model: nn.Module, layouts: Layouts) -> None:
             raise ValueError(f"layouts names {kind.__name__}, but the model has no such module")
 
 
+def _upgrade_advice(module: nn.Module) -> str:
+    if not type(module).__module__.startswith("transformers."):
+        return ""
+    from transformers import __version__ as version
+
+    advice = f" in transformers {version}; BERT and many others can be clipped from 5.0 on"
+    return advice if version.startswith("4.") else ""
+
+
 def _layout(
     module: nn.Module, describe: Describe | None, claimed: dict[Tensor, Tensor]
 ) -> QKLayout:
     """The module's layout, checked. `claimed` counts the uses of each weight's outputs."""
     if describe is None:
-        raise ValueError("it computes attention in its own way")
+        raise ValueError("it computes attention in its own way" + _upgrade_advice(module))
     layout = describe(module)
     if not isinstance(layout, QKLayout):
         raise TypeError(f"layouts must return a QKLayout, not a {type(layout).__name__}")

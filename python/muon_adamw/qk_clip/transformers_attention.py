@@ -1,13 +1,14 @@
 """Sees the queries and keys that transformers hands to its attention functions.
 
-A transformers attention module asks `ALL_ATTENTION_FUNCTIONS.get_interface` for its kernel at
-every pass. We wrap the answer, so the kernel, its arguments and the model's configuration stay as
-they are. Registering a kernel of our own would not do: models branch on the kernel's name.
+A transformers attention module looks its kernel up in `ALL_ATTENTION_FUNCTIONS` at every pass. We
+wrap the answer, so the kernel, its arguments and the model's configuration stay as they are.
+Registering a kernel of our own would not do: models branch on the kernel's name.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,29 +16,71 @@ from torch import Tensor, nn
 
 from .recording import Recording, active_recording
 
+Kernel = Callable[..., Any]
+
+# By (class or module, attribute): what it held before, or None if inherited, and our wrapper.
+_patches: dict[tuple[Any, str], tuple[Kernel | None, Kernel]] = {}
+_listeners: "weakref.WeakSet[object]" = weakref.WeakSet()
+
 
 def uses_attention_functions(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module)
+
+
+def listen(listener: object, modules: Iterable[nn.Module]) -> None:
+    """Wrap the kernels that `modules` may call. Unwatched modules pass straight through."""
+    for module in filter(uses_attention_functions, modules):
+        from transformers import AttentionInterface
+
+        _listeners.add(listener)
+        names = _names_in_forward(module)
+        if "get_interface" in names:
+            _patch(AttentionInterface, "get_interface", _wrap_look_up)
+            continue
+        # Before transformers 5.1, a module indexes the table, or calls its file's eager kernel.
+        _patch(AttentionInterface, "__getitem__", _wrap_look_up)
+        file = inspect.getmodule(inspect.unwrap(type(module).forward))
+        for name in names:
+            if name.endswith("eager_attention_forward") and hasattr(file, name):
+                _patch(file, name, lambda kernel: functools.partial(_attend, kernel, "eager"))
+
+
+def stop_listening(listener: object) -> None:
+    """After the last listener, leave transformers as it was."""
+    _listeners.discard(listener)
+    if _listeners:
+        return
+    for (owner, name), (original, wrapper) in _patches.items():
+        if vars(owner).get(name) is not wrapper:
+            continue  # Another library has patched it since, and that patch must stay.
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+    _patches.clear()
+
+
+def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and {"ALL_ATTENTION_FUNCTIONS", "get_interface"} <= set(code.co_names)
+    return () if code is None else code.co_names
 
 
-@functools.cache
-def listen() -> None:
-    """Wrap the look-up, once per process. Unwatched modules pass straight through."""
-    from transformers import AttentionInterface
+def _patch(owner: Any, name: str, wrap: Callable[[Kernel], Kernel]) -> None:
+    if (owner, name) not in _patches:
+        wrapper = wrap(getattr(owner, name))
+        _patches[owner, name] = vars(owner).get(name), wrapper
+        setattr(owner, name, wrapper)
 
-    look_up = AttentionInterface.get_interface
 
-    def get_interface(self: Any, attn_implementation: str, default: Any) -> Callable[..., Any]:
-        kernel = look_up(self, attn_implementation, default)
+def _wrap_look_up(look_up: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    def wrapper(self: Any, attn_implementation: str, *args: Any, **kwargs: Any) -> Kernel:
+        kernel = look_up(self, attn_implementation, *args, **kwargs)
         return functools.partial(_attend, kernel, attn_implementation or "eager")
 
-    AttentionInterface.get_interface = get_interface
+    return wrapper
 
 
-def _attend(
-    kernel: Callable[..., Any], name: str, module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
+def _attend(kernel: Kernel, name: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     recording = active_recording(module)
     if recording is not None:
         _record(recording, name, module, *args, **kwargs)
@@ -47,7 +90,7 @@ def _attend(
 def _record(
     recording: Recording,
     kernel: str,
-    module: nn.Module,
+    module: Any,
     /,
     query: Tensor,
     key: Tensor,
@@ -65,6 +108,13 @@ def _record(
         return
     # Eager and flex attention are always given their whole mask. SDPA's is left out when causal.
     implied = causal and attention_mask is None and kernel not in ("eager", "flex_attention")
+    if kernel == "eager" and scaling is None and hasattr(module, "scale_attn_by_inverse_layer_idx"):
+        # In older versions, GPT-2's eager kernel works out the scale and the causal mask itself.
+        scaling = query.shape[3] ** -0.5 if module.scale_attn_weights else 1.0
+        scaling /= module.layer_idx + 1 if module.scale_attn_by_inverse_layer_idx else 1
+        implied = not module.is_cross_attention and query.shape[2] == key.shape[2]
+    if isinstance(attention_mask, Tensor):  # Older versions leave it to the kernel to trim a mask.
+        attention_mask = attention_mask[..., : key.shape[2]]
     after = 0 if implied and query.shape[2] > 1 else None
     recording.add(query, key, scale=scaling, mask=attention_mask, after=after)
 
