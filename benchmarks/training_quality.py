@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from muon_adamw import MuonAdamW
-from muon_adamw.comparison.summary import Spread
-from muon_adamw.training.checkpoint import Recipe
+from muon_adamw.comparison.summary import MeanStd
+from muon_adamw.training.checkpoint import RunConfig
 from muon_adamw.training.loop import Trainer
 from muon_adamw.training.model import ByteGPT, next_byte_loss
 from muon_adamw.training.text import Text
@@ -26,7 +26,7 @@ TEST_BATCHES = 64
 def final_loss(text: Text, options: dict[str, Any], seed: int, steps: int) -> float:
     torch.manual_seed(seed)
     model = ByteGPT()
-    optimizer = MuonAdamW.from_model(model, lr=Recipe.lr, **options)
+    optimizer = MuonAdamW.from_model(model, lr=RunConfig.lr, **options)
     trainer = Trainer(model, optimizer, next_byte_loss, steps)
     for batch in itertools.islice(text.batches("train", seed), steps):
         trainer.step(batch)
@@ -49,7 +49,7 @@ def main() -> int:
         ours, theirs = (final_loss(text, side, seed, arguments.steps) for side in (NATIVE, PLAIN))
         rows.append((ours, theirs, ours - theirs))
         print(f"| {seed} | {ours:.4f} | {theirs:.4f} | {ours - theirs:+.4f} |", flush=True)
-    native, plain, difference = (Spread.of(column) for column in zip(*rows, strict=True))
+    native, plain, difference = (MeanStd.of(column) for column in zip(*rows, strict=True))
     print(f"| Mean | {native:.4f} | {plain:.4f} | {difference:.4f} |\n")
     differs = native.differs_from(plain)
     print(f"The difference is {'beyond' if differs else 'within'} the spread of seeds.")

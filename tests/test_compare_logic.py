@@ -12,16 +12,16 @@ from muon_adamw.comparison.run import Point, Run
 from muon_adamw.comparison.summary import summarise
 from muon_adamw.comparison.sweep import Trial, best_trial, needed_trial, tune
 
-RATES = (1e-3, 2e-3, 4e-3)
+LEARNING_RATES = (1e-3, 2e-3, 4e-3)
 octaves = st.floats(-2.4, 2.4)
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(octaves, octaves, octaves)
-def test_each_optimizer_finds_its_best_rates_with_the_same_budget(first, second, third):
+def test_each_optimizer_finds_its_best_learning_rates_with_the_same_budget(first, second, third):
     """The loss is a bowl, whose bottom may be outside the grid."""
     bottoms = {"one": {"lr": first}, "two": {"lr": second, "adamw_lr": third}}
-    grids = {"one": Grid(RATES), "two": Grid(RATES, adamw_lr=RATES)}
+    grids = {"one": Grid(LEARNING_RATES), "two": Grid(LEARNING_RATES, adamw_lr=LEARNING_RATES)}
     calls = []
 
     def misses(name, trial):
@@ -46,12 +46,14 @@ def test_decay_extends_too_and_a_single_value_stays_fixed():
 
 
 def test_a_grid_that_all_diverges_is_extended_downwards():
-    losses = tune({"a": Grid(RATES, [0])}, lambda _, t: math.inf if t.lr > 3e-4 else -t.lr)["a"]
+    losses = tune(
+        {"a": Grid(LEARNING_RATES, [0])}, lambda _, t: math.inf if t.lr > 3e-4 else -t.lr
+    )["a"]
     assert best_trial(losses).lr == 2.5e-4
 
 
 def test_extension_has_a_limit():
-    grid = Grid(RATES, [0])
+    grid = Grid(LEARNING_RATES, [0])
     losses = tune({"a": grid}, lambda _, trial: -trial.lr)["a"]
     assert len(losses) == 3 + 6
     assert needed_trial(grid, losses) is not None
@@ -108,7 +110,7 @@ def test_the_verdict_admits_a_busy_machine_and_unfinished_tuning():
     runs[0].model_seconds *= 2
     verdict = summarise(runs, None, ["AdamW"]).verdict
     assert "times are unreliable" in verdict
-    assert "Tuning stopped before AdamW's best values" in verdict
+    assert "Tuning stopped before AdamW's best trial" in verdict
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

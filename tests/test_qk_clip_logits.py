@@ -16,7 +16,7 @@ LIMITS = st.none() | st.integers(-3, 12)
 
 def largest(query, key, scale=1.0, mask=None, documents=None, before=None, after=None):
     found = torch.full((query.shape[1],), -math.inf)
-    logits.raise_to_largest_logits(found, query, key, scale, mask, documents, before, after)
+    logits.update_max_logits(found, query, key, scale, mask, documents, before, after)
     return found
 
 

@@ -35,7 +35,7 @@ def before_step(monkeypatch, number, action):
     step = Trainer.step
 
     def interrupted(trainer, batch):
-        if trainer.tally.steps + 1 == number:
+        if trainer.counters.steps + 1 == number:
             monkeypatch.setattr(Trainer, "step", step)
             action()
         return step(trainer, batch)

@@ -93,7 +93,7 @@ def one_weight_trainer(steps):
     return Trainer(model, optimizer, lambda model, batch: model.weight.sum() * batch, steps)
 
 
-def test_the_rate_warms_up_and_falls_and_gradients_are_clipped():
+def test_the_learning_rate_warms_up_and_falls_and_gradients_are_clipped():
     trainer = one_weight_trainer(20)
     weights = [0.0]
     for _ in range(20):
@@ -108,7 +108,7 @@ def test_nonfinite_steps_are_skipped_and_ten_in_a_row_are_divergence():
     for batch in [math.inf, 0.0, *[math.nan] * 9]:
         trainer.step(batch)
     assert trainer.model.weight.item() == 0
-    assert (trainer.tally.nonfinite_steps, trainer.diverged) == (10, False)
+    assert (trainer.counters.nonfinite_steps, trainer.diverged) == (10, False)
     trainer.step(math.nan)
     assert trainer.diverged
 

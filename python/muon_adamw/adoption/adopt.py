@@ -14,9 +14,9 @@ from .._groups import Group, parameter_label, read_options
 from .._tensors import widened
 from .._work import State, completed, new_state
 from .._wrappers import unwrap_optimizer
-from . import peers
+from . import readers
 from .differences import Difference, find_differences
-from .peers import Held
+from .readers import OldEntry
 
 _MOST_NAMES_SHOWN = 3
 
@@ -58,21 +58,21 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
         names = group.get("param_names")
         for position, parameter in enumerate(group["params"]):
             name = names[position] if names else parameter_label(index, group, position)
-            held = old.pop(parameter, None)
-            found = _differences(held, group)
+            entry = old.pop(parameter, None)
+            found = _differences(entry, group)
             shapes = dict(options.state_entries(parameter.shape))
-            if held is None or not held.state:
+            if entry is None or not entry.state:
                 adoption.untouched.append(name)
-            elif held.algorithm != group["algorithm"]:
+            elif entry.algorithm != group["algorithm"]:
                 adoption.reset.append(name)
-                adam_for_muon += [name] * (held.algorithm == "adamw")
+                adam_for_muon += [name] * (entry.algorithm == "adamw")
                 # A master weight survives, and a checkpoint with part of a state would be refused.
-                master = _copy(held, {}, name)
+                master = _copy(entry, {}, name)
                 states[parameter] = master and completed(master, parameter, shapes)
             else:
-                states[parameter] = _copy(held, shapes, name)
-                if held.algorithm == "muon" and held.averaged:
-                    _sum_momentum(states[parameter], held, name)
+                states[parameter] = _copy(entry, shapes, name)
+                if entry.algorithm == "muon" and entry.averaged:
+                    _sum_momentum(states[parameter], entry, name)
                     adoption.converted.append(name)
                 else:
                     adoption.kept.append(name)
@@ -83,7 +83,7 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
             f"Adam's moments cannot be read as Muon's momentum ({_some(adam_for_muon)}). Pass "
             "reset_muon=True to start these from zero momentum, or route them to AdamW."
         )
-    if dropped := [str(tuple(p.shape)) for p, held in old.items() if held.state]:
+    if dropped := [str(tuple(p.shape)) for p, entry in old.items() if entry.state]:
         text = "the old optimizers also trained parameters that this one lacks"
         differences[Difference(text, warns=True)] = dropped
 
@@ -97,53 +97,53 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
     return adoption
 
 
-def _read_all(optimizer: Optimizer, others: Sequence[Optimizer]) -> dict[Tensor, Held]:
+def _read_all(optimizer: Optimizer, others: Sequence[Optimizer]) -> dict[Tensor, OldEntry]:
     if not others:
         raise TypeError("adopt_state needs the old optimizers: adopt_state(muon, adamw)")
     ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    old: dict[Tensor, Held] = {}
+    old: dict[Tensor, OldEntry] = {}
     for other in map(unwrap_optimizer, others):
         if not isinstance(other, Optimizer):
             raise TypeError(
                 f"adopt_state takes live optimizers, not a {type(other).__name__}. For a "
                 "checkpoint, build its optimizer on this model, load it there, and pass that."
             )
-        held = {entry.parameter: entry for entry in peers.read(other)}
-        if ours.isdisjoint(held):
+        entries = {entry.parameter: entry for entry in readers.read(other)}
+        if ours.isdisjoint(entries):
             raise ValueError(
                 f"the {type(other).__name__} holds none of this optimizer's parameters; build "
                 "both on the same model object, not on copies"
             )
-        if not old.keys().isdisjoint(held):
+        if not old.keys().isdisjoint(entries):
             raise ValueError(
                 f"the {type(other).__name__} holds parameters that an earlier optimizer holds "
                 "too; pass one optimizer for each parameter"
             )
-        old |= held
+        old |= entries
     return old
 
 
-def _differences(held: Held | None, group: Group) -> list[Difference]:
-    if held is None:
+def _differences(entry: OldEntry | None, group: Group) -> list[Difference]:
+    if entry is None:
         return [Difference("no old optimizer holds these; is a companion missing?", warns=True)]
-    if held.algorithm == group["algorithm"]:
-        return list(find_differences(held, group))
-    if not held.state:
+    if entry.algorithm == group["algorithm"]:
+        return list(find_differences(entry, group))
+    if not entry.state:
         return []
     # The move to Muon needs reset_muon=True, so it comes as no surprise.
-    text = f"was on {held.algorithm}, is on {group['algorithm']} with fresh state"
-    return [Difference(text, warns=held.algorithm == "muon")]
+    text = f"was on {entry.algorithm}, is on {group['algorithm']} with fresh state"
+    return [Difference(text, warns=entry.algorithm == "muon")]
 
 
-def _copy(held: Held, shapes: dict[str, list[int]], label: str) -> State:
+def _copy(entry: OldEntry, shapes: dict[str, list[int]], label: str) -> State:
     """Copies of the old entries of these names, as a step expects them. It adds what is missing."""
-    parameter = held.parameter
+    parameter = entry.parameter
     if parameter.dtype != widened(parameter.dtype):
         shapes = shapes | {_core.MASTER: list(parameter.shape)}
     state: State = {}
     for name, shape in shapes.items():
         # Our step cannot recover the largest moment of the past, but the present one bounds it.
-        value = held.state.get(name, held.state.get(name.removeprefix("max_")))
+        value = entry.state.get(name, entry.state.get(name.removeprefix("max_")))
         if value is None and name in (_core.MASTER, _core.ROW_MOMENT):
             continue
         value = None if value is None else torch.as_tensor(value)
@@ -153,8 +153,8 @@ def _copy(held: Held, shapes: dict[str, list[int]], label: str) -> State:
     return state
 
 
-def _sum_momentum(state: State, held: Held, label: str) -> None:
-    momentum = float(held.options["momentum"])
+def _sum_momentum(state: State, entry: OldEntry, label: str) -> None:
+    momentum = float(entry.options["momentum"])
     if not momentum < 1:
         raise ValueError(f"{label}: an average with momentum={momentum} has no matching sum")
     state[_core.MOMENTUM] /= 1 - momentum

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from .. import _core
 from .._groups import Group
-from .peers import Held, with_margin
+from .readers import OldEntry, with_margin
 
 # The user sets these by hand, and schedules move them: a difference is listed, but is no warning.
-_TUNED = ("lr", "weight_decay", "betas", "eps", "momentum")
+_TUNED_OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum")
 # These are easy to miss, because their defaults differ between optimizers.
-_RECIPE = (
+_ALGORITHM_OPTIONS = (
     *("lr_scale", "ns_coefficients", "ns_steps", "nesterov", "normuon_beta2", "cautious_decay"),
     *("muon_shape", "muon_split_sizes", "muon_transposed", "muon_interleaved"),
     *("amsgrad", "maximize"),
@@ -28,15 +28,15 @@ class Difference(NamedTuple):
     warns: bool
 
 
-def find_differences(held: Held, group: Group) -> Iterator[Difference]:
-    for feature in held.unmatched:
+def find_differences(entry: OldEntry, group: Group) -> Iterator[Difference]:
+    for feature in entry.unmatched:
         yield Difference(f"the old optimizer {feature}", warns=True)
-    for name in (*_RECIPE, *_TUNED):
-        if name not in held.options:
+    for name in (*_ALGORITHM_OPTIONS, *_TUNED_OPTIONS):
+        if name not in entry.options:
             continue
-        old, new = (_plain(name, options, held.parameter) for options in (held.options, group))
+        old, new = (_plain(name, options, entry.parameter) for options in (entry.options, group))
         if not _same(old, new):
-            yield Difference(f"was {name}={old!r}, is {new!r}", warns=name in _RECIPE)
+            yield Difference(f"was {name}={old!r}, is {new!r}", warns=name in _ALGORITHM_OPTIONS)
 
 
 def _plain(name: str, options: Group, parameter: Tensor) -> Any:

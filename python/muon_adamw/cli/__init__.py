@@ -1,18 +1,15 @@
 """The `muon-adamw` command.
 
-A subcommand is a module with `add_parser(subparsers)`. That function adds the subcommand's parser
-and calls `set_defaults(run=...)` with a function from the parsed arguments to the exit status.
+A subcommand is a module whose `add_parser(subparsers)` sets `run`: a function from the parsed
+arguments to the exit status.
 """
 
 import argparse
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 
 from muon_adamw.cli import audit, compare, train
 from muon_adamw.cli.errors import describe, printable
-
-SUBCOMMANDS: tuple[ModuleType, ...] = (train, compare, audit)
 
 _INTERRUPTED = 130
 
@@ -41,7 +38,7 @@ def _build_parser() -> argparse.ArgumentParser:
         prog="muon-adamw", description="The hybrid Muon + AdamW optimizer for PyTorch."
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for subcommand in SUBCOMMANDS:
+    for subcommand in (train, compare, audit):
         subcommand.add_parser(subparsers)
     for subparser in subparsers.choices.values():
         subparser.add_argument(

@@ -1,9 +1,9 @@
-"""`muon-adamw compare`: a fair contest between MuonAdamW and AdamW."""
+"""`muon-adamw compare`: a fair comparison of MuonAdamW and AdamW."""
 
 import argparse
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,27 +12,12 @@ from muon_adamw.cli.errors import printable
 from muon_adamw.cli.loader import load_function
 from muon_adamw.cli.options import add_text_and_device, at_least
 from muon_adamw.comparison import Grid, compare
-from muon_adamw.comparison.entry import GRID, STEPS
+from muon_adamw.comparison.api import GRID, STEPS
 from muon_adamw.comparison.folder import REPORT
 from muon_adamw.training.model import ByteGPT, next_byte_loss
 from muon_adamw.training.text import Text
 
 _QUICK_DIVISOR = 5
-
-
-@dataclass(frozen=True)
-class Preset:
-    """A size of the built-in model, with grids that are centred on its best values."""
-
-    layers: int
-    width: int
-    steps: int
-    adamw_grid: Grid
-    muon_grid: Grid
-
-
-DEFAULT = Preset(3, 128, 500, Grid((2e-3, 4e-3, 8e-3)), Grid((7e-3, 0.014, 0.028)))
-QUICK = Preset(2, 64, 200, Grid((5e-3, 0.01, 0.02)), Grid((0.015, 0.03, 0.06)))
 
 
 def add_parser(subparsers: Any) -> None:
@@ -55,7 +40,7 @@ def add_parser(subparsers: Any) -> None:
     add("--quick", action="store_true", help="a smaller GPT, or a fifth of your task's steps")
     add("--steps", type=at_least(1), help="length of each run")
     add("--seeds", type=at_least(2), help="fresh seeds to rerun the winners on (default: 3)")
-    add("--separate-rates", action="store_true", help="tune the hybrid's two rates apart")
+    add("--separate-rates", action="store_true", help="tune the two learning rates apart")
     parser.set_defaults(run=run)
 
 
@@ -65,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.task:
         keywords = _users_task(arguments.task, arguments.quick)
     else:
-        keywords = _built_in_task(Text(arguments.text), QUICK if arguments.quick else DEFAULT)
+        keywords = _built_in_task(Text(arguments.text), arguments.quick)
     for name in ("out", "device", "steps", "seeds"):
         if (value := getattr(arguments, name)) is not None:
             keywords[name] = value
@@ -82,15 +67,17 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _built_in_task(text: Text, preset: Preset) -> dict[str, Any]:
+def _built_in_task(text: Text, quick: bool) -> dict[str, Any]:
+    layers, width, steps = (2, 64, 200) if quick else (3, 128, STEPS)
     return {
-        "make_model": partial(ByteGPT, preset.layers, preset.width),
+        "make_model": partial(ByteGPT, layers, width),
         "batches": text.batches,
         "loss": next_byte_loss,
-        "steps": preset.steps,
-        "adamw_grid": preset.adamw_grid,
-        "muon_grid": preset.muon_grid,
-        "name": f"a {preset.layers}-layer, {preset.width}-wide byte-level GPT on {text.name}",
+        "steps": steps,
+        # Each grid is centred on the best learning rate for that size.
+        "adamw_grid": Grid((5e-3, 0.01, 0.02) if quick else (2e-3, 4e-3, 8e-3)),
+        "muon_grid": Grid((0.015, 0.03, 0.06) if quick else (7e-3, 0.014, 0.028)),
+        "name": f"a {layers}-layer, {width}-wide byte-level GPT on {text.name}",
         "notes": f"{text.size:,} bytes of text with fingerprint {text.fingerprint}",
     }
 

@@ -1,6 +1,6 @@
-"""A fair contest between MuonAdamW and AdamW."""
+"""A fair comparison of MuonAdamW and AdamW."""
 
-from muon_adamw.comparison.entry import compare
+from muon_adamw.comparison.api import compare
 from muon_adamw.comparison.result import Comparison
 from muon_adamw.comparison.sweep import Grid
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from muon_adamw.comparison.batches import tensors_in
 from muon_adamw.comparison.digest import digest
-from muon_adamw.comparison.run import Run, perform
+from muon_adamw.comparison.run import Run, train_run
 from muon_adamw.comparison.sweep import Trial
 from muon_adamw.comparison.task import HYBRID, TUNING_SEED, DivergedError, Task
 from muon_adamw.training.devices import to_device
@@ -63,7 +63,7 @@ def runs_repeat(task: Task, runs: list[Run]) -> bool:
     saved = max(runs, key=lambda run: (not run.diverged, run.is_final, run.optimizer == HYBRID))
 
     def again() -> Run:
-        return perform(task, saved.optimizer, saved.trial, saved.seed, lambda: None)
+        return train_run(task, saved.optimizer, saved.trial, saved.seed, lambda: None)
 
     first = again()
     gap = _distance(saved, first)

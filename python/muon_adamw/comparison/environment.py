@@ -10,10 +10,10 @@ from muon_adamw import _core
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:
-    on_cuda = device.type == "cuda"
+    cpu = f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
         "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if on_cuda else _processor(),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
         "threads": torch.get_num_threads(),
         "versions": {
             "muon-adamw": _core.__version__,
@@ -22,7 +22,3 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
             "python": platform.python_version(),
         },
     }
-
-
-def _processor() -> str:
-    return f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"

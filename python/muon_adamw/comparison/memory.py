@@ -22,28 +22,25 @@ class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.peak: int | None = None
-        self._measurable = device.type in ("cuda", "xpu") or (
+        self._baseline = None
+        if device.type in ("cuda", "xpu") or (
             device.type == "cpu" and os.access(_RESET_PEAK, os.W_OK)
-        )
-        if self._measurable:
+        ):
             self._reset()
             self._baseline = self._read()
 
-    def exclude(self, cpu_bytes: int) -> None:
-        """Leaves out main memory that the measuring itself holds from now on."""
-        if self._measurable and self._device.type == "cpu":
-            self._baseline += cpu_bytes
-
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Only what happens inside counts."""
-        if self._measurable:
-            self._reset()
+    def watching(self, own_cpu_bytes: int = 0) -> Iterator[None]:
+        """Only what happens inside counts, less what the caller holds in order to measure."""
+        if self._baseline is None:
+            yield
+            return
+        baseline = self._baseline + (own_cpu_bytes if self._device.type == "cpu" else 0)
+        self._reset()
         try:
             yield
         finally:
-            if self._measurable:
-                self.peak = max(self.peak or 0, self._read() - self._baseline)
+            self.peak = max(self.peak or 0, self._read() - baseline)
 
     def _reset(self) -> None:
         if self._device.type != "cpu":

@@ -116,7 +116,7 @@ def _run_rows(comparison: Comparison) -> Rows:
         return {
             "Optimizer": run.optimizer,
             "Stage": f"seed {run.seed}" if run.is_final else "tuning" + " (best)" * is_best,
-            "Values": str(run.trial),
+            "Hyperparameters": str(run.trial),
             "Loss": f"diverged at step {run.steps}" if run.diverged else f"{run.loss:.5g}",
             "Seconds": f"{run.training_seconds:.1f}",
             "Peak memory": mebibytes(run.peak_memory_bytes),

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from muon_adamw.comparison.run import Run
-from muon_adamw.comparison.summary import Spread, Summary
+from muon_adamw.comparison.summary import MeanStd, Summary
 from muon_adamw.comparison.task import OPTIMIZERS
 
 # The first row is the header.
@@ -28,7 +28,7 @@ class Comparison:
     setup_seconds: float
 
     def finals(self, optimizer: str) -> list[Run]:
-        """The runs of the best values on fresh seeds."""
+        """The runs of the best trial on fresh seeds."""
         return [run for run in self.runs if run.is_final and run.optimizer == optimizer]
 
     def figures(self) -> Rows:
@@ -66,14 +66,14 @@ class Comparison:
             steps = max(1, sum(run.steps for run in finals))
             return f"{1e3 * sum(map(seconds, finals)) / steps:.2f} ms"
 
-        def to_target(spread: Spread | None, spec: str) -> str:
+        def to_target(spread: MeanStd | None, spec: str) -> str:
             if spread is None:
                 return "not reached"
             seeds = f" ({spread.count} of {standing.seeds} seeds)"
             return format(spread, spec) + (seeds if spread.count < standing.seeds else "")
 
         return {
-            "Best values": str(standing.best),
+            "Best trial": str(standing.best),
             "Tuning trials": str(standing.trials),
             "Held-out loss": f"{standing.loss}" if standing.loss else "diverged",
             "Tokens to target": to_target(standing.tokens_to_target, ",.0f"),

@@ -65,7 +65,7 @@ class Run:
         return self.data_seconds + self.model_seconds + self.optimizer_seconds
 
 
-def perform(
+def train_run(
     task: Task, optimizer: str, trial: Trial, seed: int, on_step: Callable[[], None]
 ) -> Run:
     """Trains from scratch. Divergence ends the run early, and is recorded."""
@@ -78,9 +78,9 @@ def perform(
         _trace_curve(task, trainer, run, memory, on_step)
     except DivergedError:
         run.diverged = True
-    tally = trainer.tally
-    run.steps, run.nonfinite_steps = tally.steps, tally.nonfinite_steps
-    run.model_seconds, run.optimizer_seconds = tally.model_seconds, tally.optimizer_seconds
+    counters = trainer.counters
+    run.steps, run.nonfinite_steps = counters.steps, counters.nonfinite_steps
+    run.model_seconds, run.optimizer_seconds = counters.model_seconds, counters.optimizer_seconds
     run.peak_memory_bytes = memory.peak
     run.state_bytes = sum(tensor.nbytes for tensor in tensors_in(trainer.optimizer.state))
     if isinstance(trainer.optimizer, MuonAdamW):
@@ -100,14 +100,13 @@ def _trace_curve(
     held_out = task.held_out["test" if run.is_final else "validation"]
     groups = named_groups(task, trainer.model)
     before = {p: p.detach().to("cpu", copy=True) for group in groups.values() for p in group}
-    memory.exclude(sum(copy.nbytes for copy in before.values()))
     batches = task.training_batches(run.seed)
-    tally = trainer.tally
+    counters = trainer.counters
     tokens = 0
 
     def train_to(step: int) -> None:
         nonlocal tokens
-        while tally.steps < step:
+        while counters.steps < step:
             start = time.perf_counter()
             batch = next(batches)
             run.data_seconds += time.perf_counter() - start
@@ -120,7 +119,7 @@ def _trace_curve(
     points = min(CURVE_POINTS, task.steps) if run.is_final else 1
     for point in range(1, points + 1):
         step = task.steps * point // points
-        with memory.watching():
+        with memory.watching(own_cpu_bytes=sum(copy.nbytes for copy in before.values())):
             train_to(step - 1)
             for parameter, copy in before.items():
                 copy.copy_(parameter.detach())
@@ -131,7 +130,7 @@ def _trace_curve(
         run.evaluation_seconds += time.perf_counter() - start
         if not math.isfinite(loss):
             raise DivergedError
-        seconds = run.data_seconds + tally.model_seconds + tally.optimizer_seconds
+        seconds = run.data_seconds + counters.model_seconds + counters.optimizer_seconds
         run.curve.append(Point(step, tokens, seconds, loss, ratios))
 
 

@@ -15,7 +15,7 @@ _STEADY_TIMING_RATIO = 1.25
 
 
 @dataclass(frozen=True)
-class Spread:
+class MeanStd:
     """A mean and sample standard deviation over `count` seeds."""
 
     mean: float
@@ -23,7 +23,7 @@ class Spread:
     count: int
 
     @classmethod
-    def of(cls, sample: Sequence[float]) -> "Spread":
+    def of(cls, sample: Sequence[float]) -> "MeanStd":
         deviation = statistics.stdev(sample) if len(sample) > 1 else 0.0
         return cls(statistics.fmean(sample), deviation, len(sample))
 
@@ -35,21 +35,21 @@ class Spread:
         mean = format(self.mean, spec)
         return f"{mean} ± {self.deviation:{spec}}" if self.count > 1 else mean
 
-    def differs_from(self, other: "Spread") -> bool:
+    def differs_from(self, other: "MeanStd") -> bool:
         return abs(self.mean - other.mean) > SPREADS_TO_WIN * max(self.deviation, other.deviation)
 
 
 @dataclass(frozen=True)
-class Standing:
-    """How one optimizer did with its best values. `loss` leaves out the seeds that diverged."""
+class OptimizerSummary:
+    """How one optimizer did with its best trial. `loss` leaves out the seeds that diverged."""
 
     best: Trial
     trials: int
     seeds: int
     diverged_seeds: int
-    loss: Spread | None
-    tokens_to_target: Spread | None
-    seconds_to_target: Spread | None
+    loss: MeanStd | None
+    tokens_to_target: MeanStd | None
+    seconds_to_target: MeanStd | None
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Summary:
 
     winner: str | None
     verdict: str
-    standings: dict[str, Standing]
+    standings: dict[str, OptimizerSummary]
 
 
 def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequence[str]) -> Summary:
@@ -69,7 +69,7 @@ def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequenc
         if run.is_final and run.optimizer == ADAMW and (target_loss is not None or not run.diverged)
     }
     standings = {
-        name: _standing([run for run in runs if run.optimizer == name], targets)
+        name: _optimizer_summary([run for run in runs if run.optimizer == name], targets)
         for name in OPTIMIZERS
     }
     winner, verdict = _judge_loss(standings)
@@ -77,7 +77,7 @@ def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequenc
     sentences = [verdict, *_judge_time(standings[ADAMW], standings[HYBRID], target)]
     sentences += _judge_timing(runs)
     sentences += [
-        f"Tuning stopped before {name}'s best values were inside its grid, so it may do better."
+        f"Tuning stopped before {name}'s best trial was inside its grid, so it may do better."
         for name in unsettled
     ]
     return Summary(winner, " ".join(sentences), standings)
@@ -99,7 +99,7 @@ def first_crossing(curve: Sequence[Point], target: float) -> tuple[float, float]
     return None
 
 
-def _standing(runs: Sequence[Run], targets: dict[int, float]) -> Standing:
+def _optimizer_summary(runs: Sequence[Run], targets: dict[int, float]) -> OptimizerSummary:
     finals = [run for run in runs if run.is_final]
     crossings = [
         crossing
@@ -107,22 +107,22 @@ def _standing(runs: Sequence[Run], targets: dict[int, float]) -> Standing:
         if run.seed in targets and (crossing := first_crossing(run.curve, targets[run.seed]))
     ]
     losses = [run.loss for run in finals if not run.diverged]
-    return Standing(
+    return OptimizerSummary(
         best=finals[0].trial,
         trials=len(runs) - len(finals),
         seeds=len(finals),
         diverged_seeds=sum(run.diverged for run in finals),
-        loss=Spread.of(losses) if losses else None,
-        tokens_to_target=Spread.of([tokens for tokens, _ in crossings]) if crossings else None,
-        seconds_to_target=Spread.of([seconds for _, seconds in crossings]) if crossings else None,
+        loss=MeanStd.of(losses) if losses else None,
+        tokens_to_target=MeanStd.of([tokens for tokens, _ in crossings]) if crossings else None,
+        seconds_to_target=MeanStd.of([seconds for _, seconds in crossings]) if crossings else None,
     )
 
 
-def _judge_loss(standings: dict[str, Standing]) -> tuple[str | None, str]:
+def _judge_loss(standings: dict[str, OptimizerSummary]) -> tuple[str | None, str]:
     adamw, hybrid = standings[ADAMW], standings[HYBRID]
     if adamw.diverged_seeds or hybrid.diverged_seeds or not (adamw.loss and hybrid.loss):
         return None, (
-            f"No winner: with their best values, {ADAMW} diverged on {adamw.diverged_seeds} of "
+            f"No winner: with their best trials, {ADAMW} diverged on {adamw.diverged_seeds} of "
             f"{adamw.seeds} seeds and {HYBRID} on {hybrid.diverged_seeds}."
         )
     figures = (
@@ -135,7 +135,7 @@ def _judge_loss(standings: dict[str, Standing]) -> tuple[str | None, str]:
     return winner, f"{winner} wins at equal tokens. {figures}"
 
 
-def _judge_time(adamw: Standing, hybrid: Standing, target: str) -> list[str]:
+def _judge_time(adamw: OptimizerSummary, hybrid: OptimizerSummary, target: str) -> list[str]:
     if adamw.diverged_seeds or hybrid.diverged_seeds:
         return []
     ours, theirs = hybrid.seconds_to_target, adamw.seconds_to_target

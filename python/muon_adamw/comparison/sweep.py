@@ -1,4 +1,4 @@
-"""Tuning: which values an optimizer tries next, with the same number of trials for each."""
+"""Tuning: which hyperparameters an optimizer tries next, with as many trials for each."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ _EXTENSION_FROM_ZERO = 3.0
 
 @dataclass(frozen=True)
 class Trial:
-    """One choice of values. Without `adamw_lr`, the hybrid's two sides share `lr`."""
+    """One choice of hyperparameters. Without `adamw_lr`, the hybrid's two sides share `lr`."""
 
     lr: float
     weight_decay: float
@@ -29,7 +29,7 @@ Losses = dict[Trial, float]
 
 @dataclass(frozen=True)
 class Grid:
-    """The values to try, swept one axis at a time from the middle of the others.
+    """The hyperparameters to try, swept one axis at a time from the middle of the others.
 
     An axis with one value is held fixed. `adamw_lr` sweeps the hybrid's AdamW side apart.
     """
@@ -68,7 +68,7 @@ class Grid:
 def tune(grids: Mapping[str, Grid], evaluate: Callable[[str, Trial], float]) -> dict[str, Losses]:
     """Gives each optimizer one trial a round, until none has its best value at an edge.
 
-    An optimizer that is done early spends its rounds on a finer look at its rate.
+    An optimizer that is done early spends its rounds on finer learning rates.
     """
     losses: dict[str, Losses] = {name: {} for name in grids}
     for _ in range(max(grid.size for grid in grids.values()) + MAX_EXTRA_TRIALS):
@@ -82,7 +82,7 @@ def tune(grids: Mapping[str, Grid], evaluate: Callable[[str, Trial], float]) -> 
 
 
 def best_trial(losses: Losses) -> Trial:
-    """The lowest loss. Of equal ones the lowest rate, which is the way out if all diverged."""
+    """The lowest loss. Ties go to the lowest learning rate, the way out if all diverged."""
     return min(losses, key=lambda trial: (losses[trial], trial.lr, trial.adamw_lr or 0))
 
 
@@ -109,7 +109,7 @@ def _beyond_edge(tried: list[float], best: float) -> float | None:
 
 
 def _finer_trial(losses: Losses) -> Trial | None:
-    """Halves the wider of the two gaps beside the best rate, on a log scale."""
+    """Halves the wider of the two gaps beside the best learning rate, on a log scale."""
     best = best_trial(losses)
     gaps = [gap for gap in pairwise(_tried(losses, "lr")) if best.lr in gap]
     if not gaps:

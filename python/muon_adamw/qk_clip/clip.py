@@ -1,4 +1,4 @@
-"""`QKClip`: watches a model's attention layers and rescales the heads that run hot."""
+"""`QKClip`: watches a model's attention layers and rescales the heads over a threshold."""
 
 import math
 import warnings
@@ -65,14 +65,14 @@ class QKClip:
         for module, recording in self._layers.items():
             setattr(module, ATTRIBUTE, recording)
             if isinstance(module, nn.MultiheadAttention):
-                self._forward_hooks.append(torch_attention.listen(module))
-        transformers_attention.listen(self, self._layers)
+                self._forward_hooks.append(torch_attention.register_hook(module))
+        transformers_attention.patch(self, self._layers)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         for recording in self._layers.values():
             recording.is_watched = True
-        transformers_attention.listen(self, self._layers)  # This may be a new process.
+        transformers_attention.patch(self, self._layers)  # This may be a new process.
 
     @property
     def threshold(self) -> float:
@@ -90,8 +90,8 @@ class QKClip:
     def max_logits(self) -> dict[str, Tensor]:
         """Each layer's largest logit per head, before clipping, on the CPU; -inf if it never ran.
 
-        After `apply()` these are the values that it acted on, over all ranks. Once new passes have
-        run, they are this rank's values so far. Reading them never communicates.
+        After `apply()` these are the maxima that it acted on, over all ranks. Once new passes have
+        run, they are this rank's maxima so far. Reading them never communicates.
         """
         running = {layer.name: layer.largest.cpu().clone() for layer in self._layers.values()}
         return running if any(map(_recorded, running.values())) else dict(self._applied)
@@ -105,15 +105,15 @@ class QKClip:
             raise RuntimeError("this QKClip was removed; build a new one")
         self._applied = self._collect()
         self._check_recorded()
-        hot = [
+        to_clip = [
             layer
             for layer in self._layers.values()
             if self._applied[layer.name].max() > self.threshold and layer.layout.trainable()
         ]
-        if hot:
+        if to_clip:
             _reshard(self._model)
         clipped = 0
-        for layer in hot:
+        for layer in to_clip:
             largest = self._applied[layer.name].double()
             gamma = torch.where(largest > self.threshold, self.threshold / largest, 1.0)
             rescale(layer.layout, gamma, optimizer)
@@ -143,7 +143,7 @@ class QKClip:
         for module in self._layers:
             delattr(module, ATTRIBUTE)
         self._layers = {}
-        transformers_attention.stop_listening(self)
+        transformers_attention.unpatch(self)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._skipped_before_step = getattr(optimizer, "skipped_steps", 0)
@@ -181,7 +181,7 @@ class QKClip:
         unseen = [layer for layer in self._layers.values() if layer.name not in self._ever_recorded]
         gradients = {layer.name: layer.layout.parameters()[0].grad for layer in unseen}
         for name, gradient in gradients.items():
-            if gradient is not None and _moves(gradient):
+            if gradient is not None and _is_nonzero_and_finite(gradient):
                 raise RuntimeError(f"{name!r} trains, but QKClip saw no logits. {_WHY_NOTHING}")
         if not self._ever_recorded and all(gradient is None for gradient in gradients.values()):
             warnings.warn(f"QKClip has seen no logits to clip. {_WHY_NOTHING}", stacklevel=3)
@@ -191,7 +191,7 @@ def _recorded(largest: Tensor) -> bool:
     return bool(largest.isfinite().any())
 
 
-def _moves(gradient: Any) -> bool:
+def _is_nonzero_and_finite(gradient: Any) -> bool:
     local = gradient.to_local() if hasattr(gradient, "to_local") else gradient
     return bool(local.any() and local.isfinite().all())
 

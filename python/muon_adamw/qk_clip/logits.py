@@ -13,8 +13,8 @@ _ACCELERATOR_BLOCK = (512, 1 << 26)
 
 
 # An operator, so that torch.compile calls it as it is instead of unrolling the loops.
-@torch.library.custom_op("muon_adamw::raise_to_largest_logits", mutates_args=["largest"])
-def raise_to_largest_logits(
+@torch.library.custom_op("muon_adamw::update_max_logits", mutates_args=["largest"])
+def update_max_logits(
     largest: Tensor,
     query: Tensor,
     key: Tensor,
@@ -24,9 +24,9 @@ def raise_to_largest_logits(
     before: int | None,
     after: int | None,
 ) -> None:
-    """Raise `largest` (heads,) to the largest logits of `query` against `key`.
+    """Update `largest` (heads,) with the largest logits of `query` against `key`.
 
-    Both are (batch, heads, positions, width); `key` may have fewer heads. Query i sees the keys
+    Both are (batch, heads, positions, head_dim); `key` may have fewer heads. Query i sees the keys
     from i - `before` to i + `after` (None: no limit) that `mask` allows and that have its number
     in `documents` (batch, positions).
     """
@@ -47,20 +47,25 @@ def raise_to_largest_logits(
     with torch.autocast(query.device.type, enabled=False):
         for part in _blocks(batch, samples):
             part_keys = key[part].to(dtype).contiguous()
-            for asking in _blocks(queries, rows):
-                first = 0 if before is None else max(0, asking.start - before)
-                stop = keys if after is None else min(keys, asking.stop + after)
+            for query_block in _blocks(queries, rows):
+                first = 0 if before is None else max(0, query_block.start - before)
+                stop = keys if after is None else min(keys, query_block.stop + after)
                 if mask is not None and on_cpu:  # Elsewhere, looking would wait for the device.
-                    first, stop = _visible_span(mask[part, :, asking], first, stop)
+                    first, stop = _visible_span(mask[part, :, query_block], first, stop)
                 if first >= stop:
                     continue
                 seen = slice(first, stop)
-                logits = _products(query[part, :, asking].to(dtype) * scale, part_keys[:, :, seen])
-                _hide_outside_band(logits, asking.start - first, before, after)
+                logits = _products(
+                    query[part, :, query_block].to(dtype) * scale, part_keys[:, :, seen]
+                )
+                _hide_outside_band(logits, query_block.start - first, before, after)
                 if mask is not None:
-                    logits.masked_fill_(_hidden_by(mask[part, :, asking, seen]), -math.inf)
+                    logits.masked_fill_(_hidden_by(mask[part, :, query_block, seen]), -math.inf)
                 if documents is not None:
-                    apart = documents[part, None, asking, None] != documents[part, None, None, seen]
+                    apart = (
+                        documents[part, None, query_block, None]
+                        != documents[part, None, None, seen]
+                    )
                     logits.masked_fill_(apart, -math.inf)
                 found = torch.maximum(found, logits.flatten(2).amax(2).amax(0))
     # A pass that overflowed gives no factor to scale by: γ would be zero or NaN.
@@ -82,8 +87,8 @@ def _visible_span(mask: Tensor, first: int, stop: int) -> tuple[int, int]:
 
 def _products(query: Tensor, key: Tensor) -> Tensor:
     """Query heads that share a key head are stacked, so that keys are never repeated."""
-    batch, heads, rows, width = query.shape
-    stacked = query.reshape(batch, key.shape[1], -1, width)
+    batch, heads, rows, head_dim = query.shape
+    stacked = query.reshape(batch, key.shape[1], -1, head_dim)
     return (stacked @ key.mT).view(batch, heads, rows, -1)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from .layout import QKLayout
-from .logits import raise_to_largest_logits
+from .logits import update_max_logits
 
 # A plain attribute and not a buffer: it stays out of checkpoints and of DDP's broadcasts.
 ATTRIBUTE = "_qk_clip_recording"
@@ -40,7 +40,7 @@ class Recording:
         before: int | None = None,
         after: int | None = None,
     ) -> None:
-        """Take in one pass. `raise_to_largest_logits` explains the arguments."""
+        """Take in one pass. `update_max_logits` explains the arguments."""
         self._check_shapes(query, key)
         if self.largest.is_cpu and not query.is_cpu:  # The model has moved since.
             self.largest = self.largest.to(query.device)
@@ -53,21 +53,19 @@ class Recording:
         mask = None if mask is None else mask.detach()
         # Learned queries may come once for the whole batch.
         query = query.detach().expand(key.shape[0], -1, -1, -1)
-        raise_to_largest_logits(
-            self.largest, query, key.detach(), scale, mask, documents, before, after
-        )
+        update_max_logits(self.largest, query, key.detach(), scale, mask, documents, before, after)
 
     def _check_shapes(self, query: Tensor, key: Tensor) -> None:
-        heads, width = self.layout.heads, self.layout.head_dim
+        heads, head_dim = self.layout.heads, self.layout.head_dim
         if not (
             query.ndim == key.ndim == 4
             and query.shape[1] == heads
-            and query.shape[3] == key.shape[3] == width
+            and query.shape[3] == key.shape[3] == head_dim
             and (heads % key.shape[1] == 0 if self.layout.shared_keys else key.shape[1] == heads)
         ):
             raise ValueError(
                 f"QKClip cannot clip {self.name!r}: its layout promises queries and keys of shape "
-                f"(batch, {heads}, positions, {width}), but they are {tuple(query.shape)} and "
+                f"(batch, {heads}, positions, {head_dim}), but they are {tuple(query.shape)} and "
                 f"{tuple(key.shape)}. Check the order of the axes and the layout. Heads split by "
                 "tensor parallelism are not supported."
             )

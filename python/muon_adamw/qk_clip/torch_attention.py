@@ -18,7 +18,7 @@ def layout_of(attention: nn.MultiheadAttention) -> QKLayout:
     return QKLayout.fused(attention, heads=attention.num_heads, head_dim=attention.head_dim)
 
 
-def listen(attention: nn.MultiheadAttention) -> RemovableHandle:
+def register_hook(attention: nn.MultiheadAttention) -> RemovableHandle:
     return attention.register_forward_pre_hook(_before_forward, with_kwargs=True)
 
 

@@ -20,35 +20,35 @@ Kernel = Callable[..., Any]
 
 # By (class or module, attribute): what it held before, or None if inherited, and our wrapper.
 _patches: dict[tuple[Any, str], tuple[Kernel | None, Kernel]] = {}
-_listeners: "weakref.WeakSet[object]" = weakref.WeakSet()
+_clips: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def uses_attention_functions(module: nn.Module) -> bool:
     return "ALL_ATTENTION_FUNCTIONS" in _names_in_forward(module)
 
 
-def listen(listener: object, modules: Iterable[nn.Module]) -> None:
+def patch(clip: object, modules: Iterable[nn.Module]) -> None:
     """Wrap the kernels that `modules` may call. Unwatched modules pass straight through."""
     for module in filter(uses_attention_functions, modules):
         from transformers import AttentionInterface
 
-        _listeners.add(listener)
+        _clips.add(clip)
         names = _names_in_forward(module)
         if "get_interface" in names:
-            _patch(AttentionInterface, "get_interface", _wrap_look_up)
+            _replace(AttentionInterface, "get_interface", _wrap_look_up)
             continue
         # Before transformers 5.1, a module indexes the table, or calls its file's eager kernel.
-        _patch(AttentionInterface, "__getitem__", _wrap_look_up)
+        _replace(AttentionInterface, "__getitem__", _wrap_look_up)
         file = inspect.getmodule(inspect.unwrap(type(module).forward))
         for name in names:
             if name.endswith("eager_attention_forward") and hasattr(file, name):
-                _patch(file, name, lambda kernel: functools.partial(_attend, kernel, "eager"))
+                _replace(file, name, lambda kernel: functools.partial(_attend, kernel, "eager"))
 
 
-def stop_listening(listener: object) -> None:
-    """After the last listener, leave transformers as it was."""
-    _listeners.discard(listener)
-    if _listeners:
+def unpatch(clip: object) -> None:
+    """After the last clip, leave transformers as it was."""
+    _clips.discard(clip)
+    if _clips:
         return
     for (owner, name), (original, wrapper) in _patches.items():
         if vars(owner).get(name) is not wrapper:
@@ -65,7 +65,7 @@ def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
     return () if code is None else code.co_names
 
 
-def _patch(owner: Any, name: str, wrap: Callable[[Kernel], Kernel]) -> None:
+def _replace(owner: Any, name: str, wrap: Callable[[Kernel], Kernel]) -> None:
     if (owner, name) not in _patches:
         wrapper = wrap(getattr(owner, name))
         _patches[owner, name] = vars(owner).get(name), wrapper

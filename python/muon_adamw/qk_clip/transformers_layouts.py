@@ -8,7 +8,7 @@ from ..routing.rules import Layout, rules_for
 from .layout import HeadRows, QKLayout, outputs
 
 _SEPARATE_PROJECTIONS = (("q_proj", "k_proj"), ("query", "key"), ("q", "k"))
-_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
+_HEAD_DIM_NAMES = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 # Parts known to sit before the projections, or away from queries and keys.
 _HARMLESS_PARTS = {
     *("q_a_layernorm", "kv_a_layernorm", "rotary_emb", "sinks", "relative_attention_bias"),
@@ -30,13 +30,15 @@ def _find_projections(attention: Any) -> QKLayout:
             content_dim=attention.qk_nope_head_dim,
             rotary_dim=attention.qk_rope_head_dim,
         )
-    width = next((getattr(attention, name) for name in _HEAD_WIDTHS if hasattr(attention, name)), 0)
+    head_dim = next(
+        (getattr(attention, name) for name in _HEAD_DIM_NAMES if hasattr(attention, name)), 0
+    )
     for query, key in _SEPARATE_PROJECTIONS:
-        if width and query in parts and key in parts:
-            return QKLayout.separate(parts[query], parts[key], head_dim=width)
+        if head_dim and query in parts and key in parts:
+            return QKLayout.separate(parts[query], parts[key], head_dim=head_dim)
     if "q_attn" in parts:  # GPT-2's cross-attention: c_attn holds keys, then values.
-        rows = (HeadRows(parts[name], 0, width, width, 0.5) for name in ("q_attn", "c_attn"))
-        return QKLayout(attention.num_heads, width, tuple(rows))
+        rows = (HeadRows(parts[name], 0, head_dim, head_dim, 0.5) for name in ("q_attn", "c_attn"))
+        return QKLayout(attention.num_heads, head_dim, tuple(rows))
     # Routing's rules know how each family packs its fused projection.
     for rule in reversed(rules_for(type(attention))):
         for name, entry in (rule(attention) if callable(rule) else rule).items():

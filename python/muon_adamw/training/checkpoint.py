@@ -16,7 +16,7 @@ _MAX_BYTES = 2**26
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunConfig:
     """What a run of `train` was asked to do."""
 
     text: str | None = None
@@ -28,13 +28,14 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    recipe: Recipe
+    config: RunConfig
     text_fingerprint: str
     trainer: dict[str, Any]
 
     def save(self, path: Path) -> None:
         buffer = io.BytesIO()
-        torch.save({**vars(self), "format": _FORMAT, "recipe": asdict(self.recipe)}, buffer)
+        saved = {"recipe": asdict(self.config), "text_fingerprint": self.text_fingerprint}
+        torch.save({**saved, "format": _FORMAT, "trainer": self.trainer}, buffer)
         write_atomically(path, buffer.getvalue())
 
     @classmethod
@@ -43,7 +44,7 @@ class Checkpoint:
             try:
                 saved = torch.load(_verified(file), map_location="cpu", weights_only=True)
                 if saved.pop("format") == _FORMAT:
-                    return cls(Recipe(**saved.pop("recipe")), **saved)
+                    return cls(RunConfig(**saved.pop("recipe")), **saved)
                 raise ValueError("unknown format")
             except Exception as error:  # Its type depends on where the bytes stop making sense.
                 raise ValueError(

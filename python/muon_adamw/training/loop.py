@@ -17,7 +17,7 @@ MAX_GRADIENT_NORM = 1.0
 _NONFINITE_STEPS_TO_DIVERGE = 10
 
 
-def rate_factor(step: int, steps: int) -> float:
+def lr_factor(step: int, steps: int) -> float:
     """A linear warm-up to 1, then a linear fall towards 0. `step` counts from 0."""
     warmup = max(1, round(WARMUP_FRACTION * steps))
     return min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
@@ -30,8 +30,8 @@ def muon_backends(optimizer: MuonAdamW) -> str:
 
 
 @dataclass
-class Tally:
-    """What the steps so far add up to."""
+class Counters:
+    """Totals over the steps so far."""
 
     steps: int = 0
     nonfinite_steps: int = 0
@@ -51,13 +51,13 @@ class Trainer:
         self.loss = loss
         self.steps = steps
         self.device = next(model.parameters()).device
-        self.tally = Tally()
+        self.counters = Counters()
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
 
     @property
     def diverged(self) -> bool:
-        return self.tally.nonfinite_in_a_row >= min(_NONFINITE_STEPS_TO_DIVERGE, self.steps)
+        return self.counters.nonfinite_in_a_row >= min(_NONFINITE_STEPS_TO_DIVERGE, self.steps)
 
     def step(self, batch: Any) -> float:
         """Learns from one batch, unless its loss or gradient is not finite. Returns the loss."""
@@ -68,15 +68,15 @@ class Trainer:
         norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
         finite = bool(loss.isfinite() & norm.isfinite())
         for group in self.optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * rate_factor(self.tally.steps, self.steps)
+            group["lr"] = group["initial_lr"] * lr_factor(self.counters.steps, self.steps)
         middle = clock(self.device)
         if finite:
             self.optimizer.step()
-        self.tally.optimizer_seconds += clock(self.device) - middle
-        self.tally.model_seconds += middle - start
-        self.tally.steps += 1
-        self.tally.nonfinite_steps += not finite
-        self.tally.nonfinite_in_a_row = 0 if finite else self.tally.nonfinite_in_a_row + 1
+        self.counters.optimizer_seconds += clock(self.device) - middle
+        self.counters.model_seconds += middle - start
+        self.counters.steps += 1
+        self.counters.nonfinite_steps += not finite
+        self.counters.nonfinite_in_a_row = 0 if finite else self.counters.nonfinite_in_a_row + 1
         return loss.item()
 
     @torch.no_grad()
@@ -96,10 +96,10 @@ class Trainer:
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
-            "tally": dict(vars(self.tally)),
+            "tally": dict(vars(self.counters)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.tally = Tally(**state["tally"])
+        self.counters = Counters(**state["tally"])

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-BYTE_VALUES = 256
+VOCAB_SIZE = 256
 CONTEXT = 64
-_HEAD_WIDTH = 32
+_HEAD_DIM = 32
 
 
 class Attention(nn.Module):
@@ -21,7 +21,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = (
-            project(x).unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2)
+            project(x).unflatten(-1, (-1, _HEAD_DIM)).transpose(1, 2)
             for project in (self.query, self.key, self.value)
         )
         heads = F.scaled_dot_product_attention(query, key, value, is_causal=True)
@@ -30,7 +30,7 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention, then a two-layer perceptron, each normalised first and added to the stream."""
+    """A pre-norm transformer block: attention, then a two-layer MLP."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -53,11 +53,11 @@ class ByteGPT(nn.Module):
 
     def __init__(self, layers: int = 3, width: int = 128) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(BYTE_VALUES, width)
+        self.tokens = nn.Embedding(VOCAB_SIZE, width)
         self.positions = nn.Embedding(CONTEXT, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, BYTE_VALUES, bias=False)
+        self.head = nn.Linear(width, VOCAB_SIZE, bias=False)
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=width**-0.5)
 

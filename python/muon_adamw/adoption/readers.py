@@ -19,7 +19,7 @@ _TIMM_SCALES = {None: "none", "rms_to_rms": "spectral"}
 
 
 @dataclass(frozen=True)
-class Held:
+class OldEntry:
     """One parameter, as another optimizer holds it."""
 
     parameter: Tensor
@@ -34,7 +34,7 @@ class Held:
     """What it does that no option of ours does."""
 
 
-def read(optimizer: Optimizer) -> Iterator[Held]:
+def read(optimizer: Optimizer) -> Iterator[OldEntry]:
     """Go by class, since summed and averaged momentum look alike and share a name."""
     for kind in type(optimizer).__mro__:
         module = sys.modules.get(kind.__module__)
@@ -46,7 +46,7 @@ def read(optimizer: Optimizer) -> Iterator[Held]:
             return _timm(optimizer, module)
         # Many files are called muon.py. Those with muon_update are Keller Jordan's, and average.
         if kind.__name__ in _JORDANS_CLASSES and hasattr(module, "muon_update"):
-            return _jordan(optimizer, spread=not kind.__name__.startswith("SingleDevice"))
+            return _jordan(optimizer, distributed=not kind.__name__.startswith("SingleDevice"))
     if all(_core.FORMAT_KEY in group for group in optimizer.param_groups):
         return _ours(optimizer)
     kind = type(optimizer)
@@ -68,7 +68,7 @@ def _pick(group: Group, *names: str) -> dict[str, Any]:
 
 
 def _muon_options(group: Group, **options: Any) -> dict[str, Any]:
-    """What every peer's Muon does unless it says otherwise."""
+    """What every other Muon does unless it says otherwise."""
     usual = {"maximize": False, "normuon_beta2": None, "cautious_decay": False}
     whole = {"muon_split_sizes": None, "muon_transposed": False}
     return _pick(group, "momentum") | usual | whole | options
@@ -78,7 +78,7 @@ def _adamw_options(group: Group, **options: Any) -> dict[str, Any]:
     return _pick(group, "betas", "eps") | {"amsgrad": False, "maximize": False} | options
 
 
-def _torch_muon(optimizer: Optimizer) -> Iterator[Held]:
+def _torch_muon(optimizer: Optimizer) -> Iterator[OldEntry]:
     for group, parameter, state in _entries(optimizer):
         options = _muon_options(
             group,
@@ -86,25 +86,25 @@ def _torch_muon(optimizer: Optimizer) -> Iterator[Held]:
             lr_scale=_TORCH_SCALES.get(group["adjust_lr_fn"], group["adjust_lr_fn"]),
             muon_shape=tuple(parameter.shape),
         )
-        yield Held(parameter, "muon", state, options)
+        yield OldEntry(parameter, "muon", state, options)
 
 
-def _torch_adam(optimizer: Optimizer) -> Iterator[Held]:
+def _torch_adam(optimizer: Optimizer) -> Iterator[OldEntry]:
     for group, parameter, state in _entries(optimizer):
         options = _adamw_options(group, **_pick(group, "amsgrad", "maximize"))
         coupled = group["weight_decay"] and not group["decoupled_weight_decay"]
         unmatched = ["added its weight decay to the gradient"] if coupled else []
-        yield Held(parameter, "adamw", state, options, unmatched=unmatched)
+        yield OldEntry(parameter, "adamw", state, options, unmatched=unmatched)
 
 
-def _jordan(optimizer: Optimizer, spread: bool) -> Iterator[Held]:
+def _jordan(optimizer: Optimizer, distributed: bool) -> Iterator[OldEntry]:
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
             state = optimizer.state.get(parameter, {})
             if not group.get("use_muon", True):
-                yield Held(parameter, "adamw", state, _adamw_options(group))
+                yield OldEntry(parameter, "adamw", state, _adamw_options(group))
                 continue
-            if spread and dist.is_available() and dist.is_initialized():
+            if distributed and dist.is_available() and dist.is_initialized():
                 state = _from_owner(parameter, state, owner=index % dist.get_world_size())
             options = _muon_options(
                 group,
@@ -114,11 +114,11 @@ def _jordan(optimizer: Optimizer, spread: bool) -> Iterator[Held]:
                 lr_scale="original",
                 muon_shape=tuple(parameter.shape) if parameter.ndim == 3 else _flat(parameter),
             )
-            yield Held(parameter, "muon", state, options)
+            yield OldEntry(parameter, "muon", state, options)
 
 
 def _from_owner(parameter: Tensor, state: dict[str, Any], owner: int) -> dict[str, Tensor]:
-    """The distributed classes keep each momentum on one rank only, dealt out in turn."""
+    """The distributed classes keep each momentum on one rank only, assigned round-robin."""
     momentum = parameter.new_zeros(parameter.shape)
     if state:
         momentum.copy_(state[_core.MOMENTUM])
@@ -126,14 +126,14 @@ def _from_owner(parameter: Tensor, state: dict[str, Any], owner: int) -> dict[st
     return {_core.MOMENTUM: momentum}
 
 
-def _timm(optimizer: Optimizer, module: Any) -> Iterator[Held]:
+def _timm(optimizer: Optimizer, module: Any) -> Iterator[OldEntry]:
     for group, parameter, state in _entries(optimizer):
         if "use_muon" not in state:  # It chooses the algorithm at the first step.
-            yield Held(parameter, "undecided", {}, {})
+            yield OldEntry(parameter, "undecided", {}, {})
         elif not state["use_muon"]:
             options = _adamw_options(group, lr=group["lr"] * group.get("fallback_lr_scale", 1.0))
             unmatched = ["ran NAdamW in place of AdamW"] if group["nesterov"] else []
-            yield Held(parameter, "adamw", state, options, unmatched=unmatched)
+            yield OldEntry(parameter, "adamw", state, options, unmatched=unmatched)
         else:
             options = _muon_options(
                 group,
@@ -148,7 +148,7 @@ def _timm(optimizer: Optimizer, module: Any) -> Iterator[Held]:
                 'used conv_mode="batched"': group["conv_mode"] == "batched" and parameter.ndim > 2,
             }
             unmatched = [feature for feature, used in features.items() if used]
-            yield Held(parameter, "muon", state, options, unmatched=unmatched)
+            yield OldEntry(parameter, "muon", state, options, unmatched=unmatched)
 
 
 def _timm_table(group: Group, module: Any) -> list[tuple[float, ...]]:
@@ -168,6 +168,6 @@ def _flat(parameter: Tensor) -> tuple[int, int]:
     return parameter.shape[0], parameter.shape[1:].numel()
 
 
-def _ours(optimizer: Optimizer) -> Iterator[Held]:
+def _ours(optimizer: Optimizer) -> Iterator[OldEntry]:
     for group, parameter, state in _entries(optimizer):
-        yield Held(parameter, group["algorithm"], state, group, averaged=False)
+        yield OldEntry(parameter, group["algorithm"], state, group, averaged=False)

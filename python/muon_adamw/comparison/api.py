@@ -1,4 +1,4 @@
-"""`compare`: checks its arguments, holds the contest and writes the results."""
+"""`compare`: checks its arguments, makes the runs and writes the results."""
 
 import math
 import os
@@ -18,11 +18,11 @@ from muon_adamw.comparison.checks import (
     resume_is_identical,
     runs_repeat,
 )
-from muon_adamw.comparison.contest import Contest
 from muon_adamw.comparison.environment import describe_environment
 from muon_adamw.comparison.folder import PLOT, REPORT, Folder
 from muon_adamw.comparison.result import Comparison
 from muon_adamw.comparison.run import named_groups
+from muon_adamw.comparison.runner import run_all
 from muon_adamw.comparison.summary import summarise
 from muon_adamw.comparison.sweep import Grid
 from muon_adamw.comparison.task import (
@@ -35,7 +35,7 @@ from muon_adamw.comparison.task import (
 )
 from muon_adamw.training.devices import resolve_device
 from muon_adamw.training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
-from muon_adamw.training.progress import step_progress
+from muon_adamw.training.progress import StepProgress
 
 STEPS = 500
 GRID = Grid(lr=(3e-4, 1e-3, 3e-3, 1e-2))
@@ -83,23 +83,14 @@ def compare(
     started = time.perf_counter()
     options = dict(options or {})
     grids = {ADAMW: adamw_grid, HYBRID: muon_grid}
-    _check_counts(steps=(steps, 1), seeds=(seeds, 2), eval_batches=(eval_batches, 1))
+    _check_count("steps", steps, least=1)
+    _check_count("seeds", seeds, least=2)
+    _check_count("eval_batches", eval_batches, least=1)
     _check_choices(grids, options, target_loss)
-    task = Task(
-        make_model,
-        batches,
-        loss,
-        count_tokens,
-        steps,
-        eval_batches,
-        resolve_device(device),
-        options,
-    )
-    with (
-        preserved_generators(task.device),
-        torch.enable_grad(),
-        step_progress(steps, show=progress) as bar,
-    ):
+    device = resolve_device(device)
+    task = Task(make_model, batches, loss, count_tokens, steps, eval_batches, device, options)
+    bar = StepProgress(steps, show=progress)
+    with preserved_generators(device), torch.enable_grad(), bar:
         check_task(task)
         settings = {
             "name": str(name),
@@ -114,9 +105,9 @@ def compare(
         # This also warms both optimizers up, so that no timed run pays for first use.
         identical = {key: resume_is_identical(task, key, grids[key].centre) for key in grids}
         folder = Folder(None if out is None else Path(out), settings)
-        runs = folder.finished_runs(bar.log)
+        runs = folder.finished_runs(bar.report)
         if reused := len(runs):
-            bar.log(f"Reusing {reused} finished runs, after repeating one to check the task.")
+            bar.report(f"Reusing {reused} finished runs, after repeating one to check the task.")
             if not runs_repeat(task, runs):
                 raise folder.refusal(
                     "holds another experiment (a finished run did not repeat, so the model, the "
@@ -124,8 +115,7 @@ def compare(
                 )
         else:
             folder.save_results(runs)
-        contest = Contest(task, grids, seeds, runs, bar, lambda: folder.save_results(runs))
-        unsettled = contest.hold()
+        unsettled = run_all(task, grids, seeds, runs, bar, folder.save_results)
     setup_seconds = time.perf_counter() - started - sum(run.total_seconds for run in runs[reused:])
     summary = summarise(runs, target_loss, unsettled)
     comparison = Comparison(settings, summary, identical, runs, setup_seconds)
@@ -135,10 +125,9 @@ def compare(
     return comparison
 
 
-def _check_counts(**counts: tuple[int, int]) -> None:
-    for name, (value, least) in counts.items():
-        if not isinstance(value, int) or value < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+def _check_count(name: str, count: int, least: int) -> None:
+    if not isinstance(count, int) or count < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}")
 
 
 def _check_choices(grids: dict[str, Grid], options: dict[str, Any], target: float | None) -> None:
@@ -146,7 +135,7 @@ def _check_choices(grids: dict[str, Grid], options: dict[str, Any], target: floa
         if not isinstance(grid, Grid):
             raise ValueError(f"{optimizer}'s grid must be like Grid(lr=[1e-3, 3e-3]), not {grid!r}")
     if grids[ADAMW].adamw_lr is not None:
-        raise ValueError("AdamW has one rate, lr; adamw_lr belongs in muon_grid")
+        raise ValueError("AdamW has one learning rate, lr; adamw_lr belongs in muon_grid")
     if swept := sorted(options.keys() & {"lr", "weight_decay", "adamw_lr"}):
         raise ValueError(f"{swept[0]} is tuned, so it belongs in muon_grid and not in options")
     if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):

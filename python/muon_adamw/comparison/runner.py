@@ -1,0 +1,44 @@
+"""The order of runs: tuning, then the winners on fresh seeds."""
+
+from collections.abc import Callable, Mapping
+
+from muon_adamw.comparison.run import Run, train_run
+from muon_adamw.comparison.sweep import Grid, Trial, best_trial, needed_trial, tune
+from muon_adamw.comparison.task import OPTIMIZERS, TUNING_SEED, Task
+from muon_adamw.training.progress import StepProgress
+
+
+def run_all(
+    task: Task,
+    grids: Mapping[str, Grid],
+    seeds: int,
+    runs: list[Run],
+    progress: StepProgress,
+    save: Callable[[list[Run]], None],
+) -> list[str]:
+    """Adds the runs that `runs` lacks. Returns the optimizers whose best trial is at an edge."""
+
+    def loss(optimizer: str, trial: Trial, seed: int = TUNING_SEED) -> float:
+        for run in runs:
+            if (run.optimizer, run.trial, run.seed) == (optimizer, trial, seed):
+                return run.loss
+        trials = sum(not run.is_final for run in runs)
+        if seed == TUNING_SEED:  # The total supposes that no grid grows again.
+            rounds = max(1 + trials // len(OPTIMIZERS), *(grid.size for grid in grids.values()))
+            trials = len(OPTIMIZERS) * rounds
+        total = trials + len(OPTIMIZERS) * seeds
+        progress.expect((total - len(runs)) * task.steps)
+        status = f"run {len(runs) + 1} of {total}"
+        runs.append(run := train_run(task, optimizer, trial, seed, lambda: progress.step(status)))
+        save(runs)
+        stage = f"seed {seed}" if run.is_final else "tuning"
+        outcome = "diverged" if run.diverged else f"{run.loss:.4f}"
+        progress.report(f"{stage:<7} {optimizer:<9}  {outcome:>8}  {trial}")
+        return run.loss
+
+    losses = tune(grids, loss)
+    for seed in range(TUNING_SEED + 1, TUNING_SEED + 1 + seeds):
+        # Taking turns to go first evens out a machine that warms up or slows down.
+        for name in OPTIMIZERS if seed % 2 else reversed(OPTIMIZERS):
+            loss(name, best_trial(losses[name]), seed)
+    return [name for name, grid in grids.items() if needed_trial(grid, losses[name])]
