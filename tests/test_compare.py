@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -44,6 +45,9 @@ def test_the_baseline_equals_a_hand_written_adamw_loop():
         "adamw_no_decay": 18,
     }
     assert comparison.resume_identical == {"AdamW": True, "MuonAdamW": True}
+    # Two moments for each of 130 elements, and six step counters.
+    assert comparison.finals("AdamW")[0].state_bytes == 4 * (2 * 130 + 6)
+    assert re.search(r"Optimizer state +1\.0 KiB", str(comparison))
 
 
 def test_both_optimizers_see_the_same_weights_data_dropout_rates_and_decay():

@@ -75,7 +75,7 @@ class Folder:
 
 def _checksum(results: dict[str, Any]) -> str:
     """Of the content, so that a change of indentation, key order or line endings does no harm."""
-    content = json.loads(json.dumps(results, default=asdict), parse_int=float)
+    content = json.loads(json.dumps(results, default=asdict))
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 

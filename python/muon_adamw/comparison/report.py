@@ -5,7 +5,7 @@ from collections.abc import Callable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from muon_adamw.comparison.chart import Line, chart, side_by_side
-from muon_adamw.comparison.result import Comparison, Rows, mebibytes
+from muon_adamw.comparison.result import Comparison, Rows, format_bytes
 from muon_adamw.comparison.run import Point, Run
 from muon_adamw.comparison.summary import SPREADS_TO_WIN
 from muon_adamw.comparison.task import ADAMW, HYBRID, OPTIMIZERS
@@ -119,7 +119,7 @@ def _run_rows(comparison: Comparison) -> Rows:
             "Hyperparameters": str(run.trial),
             "Loss": f"diverged at step {run.steps}" if run.diverged else f"{run.loss:.5g}",
             "Seconds": f"{run.training_seconds:.1f}",
-            "Peak memory": mebibytes(run.peak_memory_bytes),
+            "Peak memory": format_bytes(run.peak_memory_bytes),
             "Non-finite": str(run.nonfinite_steps),
         }
 

@@ -82,13 +82,15 @@ class Comparison:
             "Step: model": per_step(lambda run: run.model_seconds),
             "Step: optimizer": per_step(lambda run: run.optimizer_seconds),
             "Back end": finals[0].backend,
-            "Peak memory": mebibytes(max(peaks, default=None)),
-            "Optimizer state": mebibytes(max(run.state_bytes for run in finals)),
+            "Peak memory": format_bytes(max(peaks, default=None)),
+            "Optimizer state": format_bytes(max(run.state_bytes for run in finals)),
             "Non-finite steps": str(sum(run.nonfinite_steps for run in runs)),
             "Diverged runs": f"{sum(run.diverged for run in runs)} of {len(runs)}",
             "Step after resume": "identical" if self.resume_identical[optimizer] else "DIFFERENT",
         }
 
 
-def mebibytes(count: int | None) -> str:
-    return "not measured" if count is None else f"{count / 2**20:,.1f} MiB"
+def format_bytes(count: int | None) -> str:
+    if count is None:
+        return "not measured"
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
