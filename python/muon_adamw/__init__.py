@@ -1,14 +1,28 @@
 """The hybrid Muon + AdamW optimizer for PyTorch."""
 
+from typing import TYPE_CHECKING
+
 from ._core import __version__
 from ._nonfinite import NonFiniteGradientError
-from .comparison import Comparison, Grid, compare
 from .distributed.agreement import RankMismatchError
 from .newton_schulz import zeropower_via_newton_schulz
 from .optimizer import MuonAdamW
 from .qk_clip import QKClip, QKLayout, record_logits
 from .report import GroupReport, Report
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
+
+if TYPE_CHECKING:
+    from .comparison import Comparison, Grid, compare
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports `compare` on first use, so that a training job loads neither it nor rich."""
+        if name not in ("Comparison", "Grid", "compare"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from . import comparison
+
+        return getattr(comparison, name)
+
 
 __all__ = [
     "Comparison",
