@@ -20,7 +20,7 @@ use crate::types::{OrCandle, dtype_of};
 #[derive(Clone)]
 pub struct Config {
     varmap: VarMap,
-    options: Options,
+    pub(crate) options: Options,
     adamw_lr: Option<f64>,
     per_head: bool,
     roles: Vec<(String, Role, WeightLayout)>,
@@ -78,7 +78,7 @@ impl Config {
         Self { per_head, ..self }
     }
 
-    /// Gives the AdamW side its own rate. `set_learning_rate` keeps the ratio of the two.
+    /// Gives the AdamW side its own learning rate. `set_learning_rate` keeps the ratio of the two.
     pub fn adamw_lr(self, lr: f64) -> Self {
         Self { adamw_lr: Some(lr), ..self }
     }
@@ -91,7 +91,9 @@ impl Config {
     /// The routing of `vars`, its groups, and the variables in the order of those groups.
     pub(crate) fn route(&self, vars: &[Var]) -> Result<(Routing, Vec<Group>, Vec<Var>)> {
         if self.adamw_lr.is_some() && self.options.lr == 0.0 {
-            bail!("lr=0 has no ratio to adamw_lr; give the peak rates, then set_learning_rate(0.0)")
+            bail!(
+                "lr=0 has no ratio to adamw_lr; give the peak values, then set_learning_rate(0.0)"
+            )
         }
         let named = named_variables(&self.varmap);
         let model = self.describe(&named, vars)?;

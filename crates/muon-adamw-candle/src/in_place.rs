@@ -1,14 +1,11 @@
-//! Lends CPU variables to the core, which steps them where they lie.
+//! Passes CPU variables to the core's CPU back end, which updates them in place.
 
 use std::cell::Cell;
-use std::collections::HashSet;
 
-use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor, bail};
-use muon_adamw::optimizer::{Host, Ledger};
+use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor, Var, bail};
 use muon_adamw::tensor::{View, ViewMut};
-use muon_adamw::{Outcome, Update, tensor};
+use muon_adamw::{MuonAdamW, Outcome, memory, tensor};
 
-use crate::optimizer::Active;
 use crate::types::OrCandle;
 
 /// Each variable takes some stack. More of them than this get a thread whose stack has the room.
@@ -16,39 +13,30 @@ const MOST_ON_CALLERS_STACK: usize = 128;
 const STACK_PER_VARIABLE: usize = 16 << 10;
 const STACK_FOR_KERNELS: usize = 8 << 20;
 
-pub(crate) fn step(
-    host: &mut Host,
-    ledger: &mut Ledger,
-    active: Vec<Active<'_>>,
-) -> Result<Outcome> {
+/// A variable's index in the optimizer, the variable, and a gradient in storage of its own.
+type Active<'a> = (usize, (&'a Var, Tensor));
+
+pub(crate) fn step(core: &mut MuonAdamW, active: &[Active<'_>]) -> Result<Outcome> {
     if active.len() <= MOST_ON_CALLERS_STACK {
-        return step_here(host, ledger, active);
+        return step_here(core, active);
     }
     let stack = STACK_FOR_KERNELS + STACK_PER_VARIABLE * active.len();
     std::thread::scope(|scope| {
         let builder = std::thread::Builder::new().stack_size(stack);
-        let thread = builder.spawn_scoped(scope, || step_here(host, ledger, active))?;
+        let thread = builder.spawn_scoped(scope, || step_here(core, active))?;
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
 }
 
-fn step_here(host: &mut Host, ledger: &mut Ledger, mut active: Vec<Active<'_>>) -> Result<Outcome> {
-    // A gradient in a weight's own storage would hold the lock that the weight needs.
-    let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0).addr();
-    let weights: HashSet<usize> = active.iter().map(|each| address(each.var)).collect();
-    for each in active.iter_mut().filter(|each| weights.contains(&address(&each.gradient))) {
-        each.gradient = each.gradient.copy()?;
-    }
-    let names: Vec<_> =
-        active.iter().map(|each| ledger.parameter(each.number).0.name.clone()).collect();
-    let locks: Vec<_> = active.iter().map(|each| each.gradient.storage_and_layout()).collect();
-    let gradients = locks.iter().map(|(storage, layout)| view(storage, layout));
-    let gradients = gradients.collect::<Result<Vec<_>>>()?;
-    with_weights(&active, Vec::new(), &mut |weights| {
-        let lent = names.iter().zip(weights).zip(&gradients);
-        let updates =
-            lent.map(|((name, weight), view)| Update::strided(name, weight, view.reborrow()));
-        host.step(ledger, updates.collect()).or_candle()
+fn step_here(core: &mut MuonAdamW, active: &[Active<'_>]) -> Result<Outcome> {
+    let locks = active.iter().map(|(_, (_, gradient))| gradient.storage_and_layout());
+    let locks = memory::collect(locks).or_candle()?;
+    with_weights(active, memory::with_capacity(active.len()).or_candle()?, &mut |weights| {
+        let mut inputs = memory::with_capacity(active.len()).or_candle()?;
+        for (((index, _), weight), (storage, layout)) in active.iter().zip(weights).zip(&locks) {
+            inputs.push((*index, (weight, view(storage, layout)?)));
+        }
+        core.step_by_index(inputs).or_candle()
     })
 }
 
@@ -78,19 +66,19 @@ fn view_mut<'a>(storage: &'a mut CpuStorage, layout: &Layout) -> Result<ViewMut<
     with_values!(storage, values => ViewMut::new(values.get_mut(start..).unwrap_or_default(), axes))
 }
 
-/// Calls `run` with every weight at once. candle lends a storage only inside a callback, under
+/// Calls `run` with every weight at once. candle gives access to a storage only inside a callback, under
 /// its write lock, so the callbacks nest.
 fn with_weights(
     active: &[Active<'_>],
-    lent: Vec<ViewMut<'_>>,
+    borrowed: Vec<ViewMut<'_>>,
     run: &mut dyn FnMut(Vec<ViewMut<'_>>) -> Result<Outcome>,
 ) -> Result<Outcome> {
-    let Some((first, rest)) = active.split_first() else { return run(lent) };
+    let Some(((_, (var, _)), rest)) = active.split_first() else { return run(borrowed) };
     let mut outcome = Outcome::Taken;
-    first.var.inplace_op1(&Once::new(|storage, layout| {
-        let mut lent: Vec<ViewMut<'_>> = lent;
-        lent.push(view_mut(storage, layout)?);
-        outcome = with_weights(rest, lent, run)?;
+    var.inplace_op1(&Once::new(|storage, layout| {
+        let mut borrowed: Vec<ViewMut<'_>> = borrowed;
+        borrowed.push(view_mut(storage, layout)?);
+        outcome = with_weights(rest, borrowed, run)?;
         Ok(())
     }))?;
     Ok(outcome)

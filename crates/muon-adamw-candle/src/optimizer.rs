@@ -1,12 +1,11 @@
 //! candle's `Optimizer` on the core.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var, bail};
 use candle_nn::{Optimizer, VarMap};
-use muon_adamw::optimizer::{Host, Ledger};
 use muon_adamw::options::Backend;
 use muon_adamw::routing::{ModelParameter, Routing};
 use muon_adamw::{Group, Options, Outcome, Report};
@@ -19,24 +18,27 @@ use crate::types::{OrCandle, dtype_of, squared_norm};
 /// Muon for hidden matrices and AdamW for everything else, as one [`Optimizer`].
 #[derive(Debug)]
 pub struct MuonAdamW {
-    /// By their numbers in the ledger.
+    /// By their indices in `core`.
     vars: Vec<Var>,
-    ledger: Ledger,
-    engine: Engine,
+    core: Core,
     routing: Routing,
 }
 
+/// The core's optimizer, on one of two back ends.
 #[derive(Debug)]
-enum Engine {
-    InPlace(Host),
-    Operations(Operations),
+enum Core {
+    Cpu(muon_adamw::MuonAdamW),
+    Operations(muon_adamw::MuonAdamW<Operations>),
 }
 
-/// A variable that has a gradient.
-pub(crate) struct Active<'a> {
-    pub number: usize,
-    pub var: &'a Var,
-    pub gradient: Tensor,
+/// Evaluates `$body` with `$name` as the optimizer in a [`Core`].
+macro_rules! with_core {
+    ($core:expr, $name:ident => $body:expr) => {
+        match $core {
+            Core::Cpu($name) => $body,
+            Core::Operations($name) => $body,
+        }
+    };
 }
 
 impl Optimizer for MuonAdamW {
@@ -45,19 +47,14 @@ impl Optimizer for MuonAdamW {
     /// Trains `vars`, usually `varmap.all_vars()`, in any order. The map's others stay frozen.
     fn new(vars: Vec<Var>, config: Config) -> Result<Self> {
         let (routing, groups, vars) = config.route(&vars)?;
-        let ledger = Ledger::new(groups, config.settings).or_candle()?;
         let on_cpu = vars.iter().all(|var| var.device().is_cpu());
-        let engine = match (ledger.groups()[0].options.ns_backend, on_cpu) {
-            (Backend::Auto | Backend::Native, true) => {
-                Engine::InPlace(Host::new(&ledger).or_candle()?)
-            }
-            (Backend::Auto | Backend::Torch, _) => Engine::Operations(Operations::new(vars.len())),
-            (backend, _) => bail!(
-                "ns_backend='{}' is not available for these variables; use Backend::Auto",
-                backend.name()
-            ),
+        let core = if on_cpu && config.options.ns_backend != Backend::Torch {
+            muon_adamw::MuonAdamW::new(groups, config.settings).map(Core::Cpu)
+        } else {
+            muon_adamw::MuonAdamW::with_backend(groups, config.settings, Operations(vars.clone()))
+                .map(Core::Operations)
         };
-        Ok(Self { vars, ledger, engine, routing })
+        Ok(Self { vars, core: core.or_candle()?, routing })
     }
 
     /// [`MuonAdamW::try_step`], with a skipped step as a warning to the `log` crate.
@@ -69,39 +66,44 @@ impl Optimizer for MuonAdamW {
     }
 
     fn learning_rate(&self) -> f64 {
-        self.ledger.lr()
+        with_core!(&self.core, core => core.lr())
     }
 
     fn set_learning_rate(&mut self, lr: f64) {
-        self.ledger.set_lr(lr);
+        with_core!(&mut self.core, core => core.set_lr(lr));
     }
 }
 
 impl MuonAdamW {
     /// Updates every variable that has a gradient, or none, and says which it was.
     pub fn try_step(&mut self, grads: &GradStore) -> Result<Outcome> {
-        let (mut active, mut resting) = (Vec::new(), Vec::new());
-        for (number, (var, parameter)) in self.vars.iter().zip(self.ledger.parameters()).enumerate()
-        {
-            let Some(gradient) = grads.get(var) else {
-                resting.push(number);
+        let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0).addr();
+        let weights: HashSet<usize> = self.vars.iter().map(|var| address(var)).collect();
+        let measure = with_core!(&self.core, core => core.measures_updates());
+        let (mut active, mut inactive_norms) = (Vec::new(), Vec::new());
+        for (index, var) in self.vars.iter().enumerate() {
+            let Some(gradient) = grads.get(var).map(Tensor::detach) else {
+                inactive_norms
+                    .extend(measure.then(|| squared_norm(var)).transpose()?.zip(Some(index)));
                 continue;
             };
-            parameter.check_gradient(gradient.dims()).or_candle()?;
-            dtype_of(&parameter.name, "gradient", gradient)?;
+            let parameter = with_core!(&self.core, core => core.parameter(index));
+            parameter.check_shape("gradient", gradient.dims(), var.dims()).or_candle()?;
+            dtype_of(&parameter.name, "gradient", &gradient)?;
             if !gradient.device().same_device(var.device()) {
                 bail!("the gradient of {:?} is on another device; move it there", parameter.name)
             }
-            active.push(Active { number, var, gradient: gradient.detach() });
+            // A gradient in a weight's own storage would change during the step.
+            let is_shared = weights.contains(&address(&gradient));
+            active.push((index, (var, if is_shared { gradient.copy()? } else { gradient })));
         }
-        let norms = resting.iter().filter(|_| self.ledger.measures());
-        let norms = norms.map(|&number| Ok((number, squared_norm(&self.vars[number])?)));
-        let norms = norms.collect::<Result<Vec<_>>>()?;
-        let outcome = match &mut self.engine {
-            Engine::InPlace(host) => in_place::step(host, &mut self.ledger, active)?,
-            Engine::Operations(operations) => operations.step(&mut self.ledger, &active)?,
+        let outcome = match &mut self.core {
+            Core::Cpu(core) => in_place::step(core, &active)?,
+            Core::Operations(core) => core.step_by_index(active).or_candle()?,
         };
-        norms.into_iter().for_each(|(number, norm)| self.ledger.measure_resting(number, norm));
+        for (norm, index) in inactive_norms {
+            with_core!(&mut self.core, core => core.add_inactive_norm(index, norm));
+        }
         Ok(outcome)
     }
 
@@ -112,20 +114,17 @@ impl MuonAdamW {
 
     /// The groups, with their options as they are now.
     pub fn groups(&self) -> &[Group] {
-        self.ledger.groups()
+        with_core!(&self.core, core => core.groups())
     }
 
     /// See [`muon_adamw::MuonAdamW::change_options`].
     pub fn change_options(&mut self, change: impl FnMut(&str, &mut Options)) -> Result<()> {
-        self.ledger.change_options(change).or_candle()
+        with_core!(&mut self.core, core => core.change_options(change)).or_candle()
     }
 
-    /// Each group's settings, size, counts and last relative update.
+    /// Each group's settings, size, step counters and last relative update.
     pub fn report(&self) -> Report {
-        match &self.engine {
-            Engine::InPlace(host) => self.ledger.report("native", Some(host.instruction_set())),
-            Engine::Operations(_) => self.ledger.report("candle", None),
-        }
+        with_core!(&self.core, core => core.report())
     }
 
     /// Checks that this optimizer holds exactly the variables of `varmap`, except those whose
@@ -136,27 +135,18 @@ impl MuonAdamW {
         let describe =
             |(id, name, _): (_, String, _)| ModelParameter { id, trainable: !frozen(&name), name };
         let model: Vec<_> = named.into_iter().map(describe).collect();
-        self.ledger.audit(&model, |number| ids.get(&self.vars[number].id()).copied()).or_candle()
+        let id_of = |index: usize| ids.get(&self.vars[index].id()).copied();
+        with_core!(&self.core, core => core.audit_by_index(&model, id_of)).or_candle()
     }
 
-    /// Writes the state, options and counts, but not the weights, to a safetensors file. An old
-    /// file is replaced only when the new one is complete and on the disk.
+    /// Writes the state, options and step counters, but not the weights, to a safetensors file. An
+    /// old file is replaced only when the new one is complete and on the disk.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let saved = match &self.engine {
-            Engine::InPlace(host) => self.ledger.save(host.states(), path.as_ref()),
-            Engine::Operations(device) => self.ledger.save(&device.download()?, path.as_ref()),
-        };
-        saved.or_candle()
+        with_core!(&self.core, core => core.save(path)).or_candle()
     }
 
     /// Loads a checkpoint from any device, or says all that does not fit and changes nothing.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (ledger, mut states) = self.ledger.loaded(path.as_ref()).or_candle()?;
-        match &mut self.engine {
-            Engine::InPlace(host) => host.states_mut().swap_with_slice(&mut states),
-            Engine::Operations(device) => *device = Operations::upload(&states, &self.vars)?,
-        }
-        self.ledger = ledger;
-        Ok(())
+        with_core!(&mut self.core, core => core.load(path)).or_candle()
     }
 }

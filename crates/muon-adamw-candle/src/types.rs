@@ -1,27 +1,24 @@
 //! The core's types as candle's, and back.
 
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
-use muon_adamw::optimizer::{Buffer, Values};
 use muon_adamw::options::Dtype;
+use muon_adamw::{Buffer, Values};
 
-const DTYPES: [(Dtype, DType); 4] = [
-    (Dtype::BFloat16, DType::BF16),
-    (Dtype::Float16, DType::F16),
-    (Dtype::Float32, DType::F32),
-    (Dtype::Float64, DType::F64),
-];
-
-/// The core's name for the type of a weight or a gradient.
-pub(crate) fn dtype_of(name: &str, role: &str, tensor: &Tensor) -> Result<Dtype> {
-    match DTYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype()) {
-        Some(&(ours, _)) => Ok(ours),
-        None => bail!("the {role} of {name:?} is {:?}; use F32, F64, BF16 or F16", tensor.dtype()),
+pub(crate) fn candle_dtype(dtype: Dtype) -> DType {
+    match dtype {
+        Dtype::BFloat16 => DType::BF16,
+        Dtype::Float16 => DType::F16,
+        Dtype::Float32 => DType::F32,
+        Dtype::Float64 => DType::F64,
     }
 }
 
-/// The type of the state, or of arithmetic that is at least as precise as `dtype`.
-pub(crate) fn widened(dtype: Dtype) -> DType {
-    if dtype == Dtype::Float64 { DType::F64 } else { DType::F32 }
+/// The core's name for the type of a weight or a gradient.
+pub(crate) fn dtype_of(name: &str, role: &str, tensor: &Tensor) -> Result<Dtype> {
+    match Dtype::ALL.iter().find(|&&ours| candle_dtype(ours) == tensor.dtype()) {
+        Some(&ours) => Ok(ours),
+        None => bail!("the {role} of {name:?} is {:?}; use F32, F64, BF16 or F16", tensor.dtype()),
+    }
 }
 
 /// Turns the core's errors into candle's.
@@ -43,10 +40,10 @@ pub(crate) fn download(tensor: &Tensor) -> Result<Buffer> {
     Ok(Buffer { shape: tensor.dims().to_vec(), values })
 }
 
-pub(crate) fn upload(Buffer { shape, values }: &Buffer, device: &Device) -> Result<Tensor> {
+pub(crate) fn upload(Buffer { shape, values }: Buffer, device: &Device) -> Result<Tensor> {
     match values {
-        Values::F32(values) => Tensor::from_slice(values, &shape[..], device),
-        Values::F64(values) => Tensor::from_slice(values, &shape[..], device),
+        Values::F32(values) => Tensor::from_vec(values, shape, device),
+        Values::F64(values) => Tensor::from_vec(values, shape, device),
     }
 }
 

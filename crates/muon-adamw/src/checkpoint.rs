@@ -31,7 +31,7 @@ pub struct LiveGroup {
 /// A group of the checkpoint.
 #[derive(Clone, Debug)]
 pub struct SavedGroup {
-    /// Its options, counts and format version.
+    /// Its options, step counters and format version.
     pub settings: Settings,
     /// Its parameters, in order.
     pub parameters: Vec<SavedParameter>,
@@ -105,15 +105,19 @@ fn whole_fault(live: &[LiveGroup], saved: &[SavedGroup]) -> Option<String> {
     })
 }
 
+/// The options after a load: the saved ones, except those that [`check`] says are `kept`.
+pub(crate) fn merged_options(live: &Options, saved: &Settings, kept: &[&str]) -> Result<Options> {
+    let mut merged = saved.clone();
+    merged.extend(kept.iter().filter_map(|&name| Some((name.into(), live.get(name)?))));
+    Options::from_settings(&merged)
+}
+
 fn group_faults(live: &LiveGroup, saved: &SavedGroup, kept: &[&str]) -> Vec<String> {
-    let ours = live.options.settings();
-    let mut merged = saved.settings.clone();
-    merged.extend(kept.iter().map(|&name| (name.into(), ours[name].clone())));
-    let options = match Options::from_settings(&merged) {
+    let options = match merged_options(&live.options, &saved.settings, kept) {
         Ok(options) => options,
         Err(error) => return vec![error.to_string()],
     };
-    let theirs = options.settings();
+    let (ours, theirs) = (live.options.settings(), options.settings());
 
     let mut faults = Vec::new();
     let rebuild = "build the optimizer as it was when it was saved";

@@ -1,6 +1,8 @@
 //! The one error type of the crate.
 
-/// Why a call was refused. A refused call has changed nothing.
+use std::convert::Infallible;
+
+/// Why a call failed. Except after [`Error::PartialStep`], it has changed no weight and no state.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -20,7 +22,7 @@ pub enum Error {
     #[error("{}", .0.join("\n"))]
     Routing(Vec<String>),
     /// A step that was not taken because of a gradient. It counts as skipped.
-    #[error("{0}; check the data and the loss, or lower the rate")]
+    #[error("{0}; check the data and the loss, or lower the learning rate")]
     NonFinite(NonFinite),
     /// A file that could not be read or written.
     #[error("{message}")]
@@ -33,12 +35,25 @@ pub enum Error {
     /// Something that this machine cannot run.
     #[error("{0}")]
     Unsupported(String),
+    /// An operation on a device failed.
+    #[error("the device failed, and nothing was changed: {0}")]
+    Device(String),
+    /// An operation on a device failed after the step had begun to write. The CPU back end never
+    /// returns this.
+    #[error("the device failed with the step partly taken; reload weights and optimizer: {0}")]
+    PartialStep(String),
     /// Memory could not be had.
     #[error("cannot allocate {bytes} bytes; free some memory, or lower ns_batch_max_bytes")]
     OutOfMemory {
         /// The size of the request.
         bytes: usize,
     },
+}
+
+impl From<Infallible> for Error {
+    fn from(never: Infallible) -> Self {
+        match never {}
+    }
 }
 
 /// Gradients that were NaN, infinite, or large enough to overflow the state.

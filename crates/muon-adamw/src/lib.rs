@@ -7,25 +7,37 @@
 //! | Train | [`MuonAdamW`], [`Group`], [`Options`], [`Update`] |
 //! | Let roles decide which side gets what | [`routing`] |
 //! | Step tensors with strides | [`tensor`] |
-//! | Adapt a framework | [`optimizer::Ledger`], and [`geometry`], [`recipe`] and [`batching`] for a device |
+//! | See what is kept for each parameter | [`state`], [`MuonAdamW::state`] |
 //! | Run Newton-Schulz alone | [`cpu::MuonJob::orthogonalize`] |
 
 #![warn(missing_docs)]
 
-pub mod batching;
-pub mod checkpoint;
 pub mod cpu;
 mod error;
 pub mod geometry;
-pub mod memory;
-pub mod optimizer;
+mod optimizer;
 pub mod options;
-pub mod recipe;
 pub mod routing;
-pub mod sharding;
 pub mod state;
 pub mod tensor;
 
+// Public only for the Python binding and the candle adapter. They may change in any release.
+#[doc(hidden)]
+pub mod batching;
+#[doc(hidden)]
+pub mod checkpoint;
+#[doc(hidden)]
+pub mod memory;
+#[doc(hidden)]
+pub mod recipe;
+#[doc(hidden)]
+pub mod sharding;
+#[doc(hidden)]
+pub use optimizer::backend;
+
 pub use error::{Error, NonFinite, Result};
-pub use optimizer::{Config, Group, MuonAdamW, OnNonFinite, Outcome, Parameter, Report, Update};
+pub use optimizer::{
+    Buffer, Config, Group, GroupReport, MuonAdamW, OnNonFinite, Outcome, Parameter, Report, State,
+    Update, Values,
+};
 pub use options::Options;

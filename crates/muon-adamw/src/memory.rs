@@ -23,7 +23,11 @@ pub fn push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
 
 /// Collects the items.
 pub fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
-    let mut items = items.into_iter();
+    try_collect(items.into_iter().map(Ok))
+}
+
+/// Collects the items, or returns the first error.
+pub fn try_collect<T>(mut items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
     let mut list = with_capacity(items.size_hint().0)?;
-    items.try_for_each(|item| push(&mut list, item)).map(|()| list)
+    items.try_for_each(|item| push(&mut list, item?)).map(|()| list)
 }

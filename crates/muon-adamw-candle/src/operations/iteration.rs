@@ -5,7 +5,7 @@ use muon_adamw::Options;
 use muon_adamw::options::Dtype;
 use muon_adamw::recipe::{self, Arithmetic, Product, Recipe, Slot};
 
-use crate::types::widened;
+use crate::types::candle_dtype;
 
 /// The type of the products. It is never a 16-bit one: candle has no product that adds a term, so
 /// each would be rounded several times.
@@ -20,7 +20,7 @@ pub(super) fn orthogonalize(options: &Options, stack: &Tensor) -> Result<Tensor>
     let recipe = Recipe::new(options, Arithmetic::General, short, long);
     let turned = |x: Tensor| if rows > columns { x.t() } else { Ok(x) };
 
-    let dtype = widened(working);
+    let dtype = candle_dtype(working.widened());
     let precise = stack.to_dtype(if dtype == DType::F64 { dtype } else { stack.dtype() })?;
     let mut x = turned(normalize(&precise, &recipe)?.to_dtype(dtype)?)?.contiguous()?;
     let identity = Tensor::eye(short, dtype, stack.device())?;

@@ -1,150 +1,128 @@
-//! A step as candle's own operations, which run on any device.
+//! The back end for any device: a step as candle's own operations.
+//!
+//! Every operation allocates its result, so nothing can be reserved. `prepare` instead computes
+//! new weights and state beside the old ones, as far as the memory limit allows.
 
 mod adamw;
+mod batch;
 mod iteration;
 mod muon;
+#[cfg(test)]
+mod tests;
 
-use std::collections::HashMap;
+use std::borrow::Cow;
+use std::cmp::Reverse;
 
-use candle_core::{DType, Result, Tensor, Var};
-use muon_adamw::Outcome;
-use muon_adamw::batching::{self, Limits, Member};
+use candle_core::{DType, Device, Tensor, Var};
+use muon_adamw::backend::{PreparedStep, StepBackend};
+use muon_adamw::batching::Limits;
 use muon_adamw::cpu::UpdateNorms;
-use muon_adamw::geometry::Geometry;
-use muon_adamw::optimizer::{Ledger, State};
-use muon_adamw::options::Algorithm;
-use muon_adamw::state::MASTER;
+use muon_adamw::options::Backend;
+use muon_adamw::state::{Entry, Initial, STEP};
+use muon_adamw::{Buffer, Error, Result};
 
-use crate::optimizer::Active;
-use crate::types::{OrCandle, download, squared_norm, upload, widened};
+use self::batch::{Batch, Output};
+use crate::types::{self, candle_dtype};
 
-/// The state of each parameter, on its device.
+/// Holds the variables, by their indices in the optimizer.
 #[derive(Debug)]
-pub(crate) struct Operations(Vec<State<Tensor>>);
+pub(crate) struct Operations(pub Vec<Var>);
 
-/// One parameter's part of a step, in the type of its state. Operations replace its tensors.
-struct Work {
-    weight: Tensor,
-    /// Negated under `maximize`.
-    gradient: Tensor,
-    state: State<Tensor>,
-}
+/// A variable, and its gradient.
+pub(crate) type Input<'a> = (&'a Var, Tensor);
+type Job<'a, 'input> = muon_adamw::backend::Job<'a, 'input, Operations>;
 
 impl Operations {
-    pub(crate) fn new(parameters: usize) -> Self {
-        Self(vec![State::default(); parameters])
-    }
-
-    pub(crate) fn upload(states: &[State], vars: &[Var]) -> Result<Self> {
-        let states = states.iter().zip(vars);
-        let moved = states.map(|(state, var)| state.try_map(|buffer| upload(buffer, var.device())));
-        moved.collect::<Result<_>>().map(Self)
-    }
-
-    pub(crate) fn download(&self) -> Result<Vec<State>> {
-        self.0.iter().map(|state| state.try_map(download)).collect()
-    }
-
-    pub(crate) fn step(&mut self, ledger: &mut Ledger, active: &[Active<'_>]) -> Result<Outcome> {
-        ledger.begin().or_candle()?;
-        let spoiled = find_spoiled(ledger, active)?;
-        if !spoiled.is_empty() {
-            return ledger.skip(&spoiled).or_candle();
-        }
-        let mut movements = Vec::new();
-        for batch in batches(ledger, active)? {
-            let works = batch.iter().map(|each| self.prepare(ledger, each));
-            let mut works = works.collect::<Result<Vec<_>>>()?;
-            let before: Vec<Tensor> = works.iter().map(|work| work.weight.clone()).collect();
-            let options = ledger.parameter(batch[0].number).1;
-            match options.algorithm {
-                Algorithm::Muon => muon::step(options, &mut works)?,
-                Algorithm::AdamW => works.iter_mut().try_for_each(|it| adamw::step(options, it))?,
-            }
-            for ((each, Work { weight, mut state, .. }), old) in batch.iter().zip(works).zip(before)
-            {
-                if ledger.measures() {
-                    let change_squared = squared_norm(&(&weight - &old)?)?;
-                    let weight_squared = squared_norm(&old)?;
-                    movements.push((each.number, UpdateNorms { change_squared, weight_squared }));
-                }
-                // An operation on an empty tensor returns that tensor, which `set` refuses.
-                if weight.elem_count() > 0 {
-                    each.var.set(&weight.to_dtype(each.var.dtype())?)?;
-                }
-                state.tensors.entry(MASTER).and_modify(|master| *master = weight);
-                self.0[each.number] = state;
-            }
-        }
-        let numbers: Vec<usize> = active.iter().map(|each| each.number).collect();
-        Ok(ledger.commit(&numbers, &movements))
-    }
-
-    fn prepare(
-        &self,
-        ledger: &Ledger,
-        Active { number, var, gradient }: &Active<'_>,
-    ) -> Result<Work> {
-        let (parameter, options) = ledger.parameter(*number);
-        let (dtype, mut state) = (widened(parameter.dtype), self.0[*number].clone());
-        let shapes = ledger.state_shapes(*number).or_candle()?;
-        state.complete(&shapes, |_, shape| Tensor::zeros(shape, dtype, var.device()))?;
-        let mut weight = var.as_detached_tensor().to_dtype(dtype)?;
-        if let Some(master) = state.tensors.get(MASTER) {
-            // An entry that is no longer its rounded master was written by the user.
-            let unwritten = master.to_dtype(var.dtype())?.to_dtype(dtype)?.eq(&weight)?;
-            weight = unwritten.where_cond(master, &weight)?;
-        }
-        let gradient = gradient.to_dtype(dtype)?;
-        let gradient = if options.maximize { gradient.neg()? } else { gradient };
-        Ok(Work { weight, gradient, state })
+    /// AdamW's step count stays on the host, where its bias correction is computed.
+    fn device(&self, index: usize, entry: &str) -> &Device {
+        if entry == STEP { &Device::Cpu } else { self.0[index].device() }
     }
 }
 
-fn find_spoiled(ledger: &Ledger, active: &[Active<'_>]) -> Result<Vec<usize>> {
-    // All are launched before the first is read, so that the device is waited for once.
-    let mut verdicts = Vec::new();
-    for each in active.iter().filter(|each| each.gradient.elem_count() > 0) {
-        if let Some(limit) = ledger.gradient_limit(each.number) {
-            let gradient =
-                each.gradient.to_dtype(widened(ledger.parameter(each.number).0.dtype))?;
+impl StepBackend for Operations {
+    const NAME: &'static str = "candle";
+    const CHOICE: Backend = Backend::Torch;
+    type Tensor = Tensor;
+    type Input<'a> = Input<'a>;
+
+    fn validate(&self, jobs: &[Job<'_, '_>]) -> Result<Vec<usize>> {
+        find_nonfinite(jobs).map_err(nothing_changed)
+    }
+
+    fn new_state(&self, job: &Job<'_, '_>, entry: &Entry) -> Result<Tensor> {
+        let (dtype, device) = (candle_dtype(entry.dtype), self.device(job.index, entry.name));
+        let tensor = match entry.initial {
+            Initial::Zeros => Tensor::zeros(&entry.shape[..], dtype, device),
+            Initial::Parameter => job.input.0.detach().to_dtype(dtype).and_then(|it| it.copy()),
+        };
+        tensor.map_err(nothing_changed)
+    }
+
+    fn prepare(&mut self, jobs: &mut [Job<'_, '_>], measure: bool) -> Result<impl PreparedStep> {
+        let limit = jobs.iter().map(|job| Limits::of(job.options).bytes).min().unwrap_or(0);
+        let mut batches = batch::form(jobs)?;
+        // The largest batch is always computed here, and is the likeliest to run out of memory.
+        batches.sort_by_cached_key(|batch| Reverse(batch.output_bytes()));
+        let (mut computed, mut bytes) = (Vec::new(), 0_usize);
+        for batch in &mut batches {
+            bytes = bytes.saturating_add(batch.output_bytes());
+            if bytes > limit && !computed.is_empty() {
+                break;
+            }
+            computed.push(batch.compute(measure).map_err(nothing_changed)?);
+        }
+        Ok(Prepared { batches, computed, measure })
+    }
+
+    fn download(tensor: &Tensor) -> Result<Cow<'_, Buffer>> {
+        types::download(tensor).map(Cow::Owned).map_err(nothing_changed)
+    }
+
+    fn upload(&self, index: usize, name: &str, buffer: Buffer) -> Result<Tensor> {
+        types::upload(buffer, self.device(index, name)).map_err(nothing_changed)
+    }
+}
+
+struct Prepared<'jobs, 'a, 'input> {
+    batches: Vec<Batch<'jobs, 'a, 'input>>,
+    /// The outputs of the first batches.
+    computed: Vec<Vec<Output>>,
+    measure: bool,
+}
+
+impl PreparedStep for Prepared<'_, '_, '_> {
+    type Error = Error;
+
+    fn run(self, mut record: impl FnMut(usize, UpdateNorms)) -> Result<()> {
+        let mut computed = self.computed.into_iter();
+        let written = self.batches.into_iter().try_for_each(|mut batch| {
+            let outputs = computed.next().map_or_else(|| batch.compute(self.measure), Ok)?;
+            batch.assign(outputs, &mut record)
+        });
+        written.map_err(|error| Error::PartialStep(error.to_string()))
+    }
+}
+
+fn nothing_changed(error: candle_core::Error) -> Error {
+    Error::Device(error.to_string())
+}
+
+fn find_nonfinite(jobs: &[Job<'_, '_>]) -> candle_core::Result<Vec<usize>> {
+    // All checks are launched before the first is read, so that the device is waited for once.
+    let mut checks = Vec::new();
+    for (position, Job { input: (_, gradient), parameter, gradient_limit, .. }) in
+        jobs.iter().enumerate()
+    {
+        if let Some(limit) = gradient_limit.filter(|_| gradient.elem_count() > 0) {
+            let gradient = gradient.to_dtype(candle_dtype(parameter.dtype.widened()))?;
             // candle's maximum passes over a NaN, but a comparison does not.
             let fits = gradient.abs()?.le(limit)?.to_dtype(DType::F32)?;
-            verdicts.push((each.number, fits.flatten_all()?.min(0)?));
+            checks.push((position, fits.flatten_all()?.min(0)?));
         }
     }
-    let mut spoiled = Vec::new();
-    for (number, fits) in verdicts {
-        spoiled.extend((fits.to_scalar::<f32>()? == 0.0).then_some(number));
+    let mut nonfinite = Vec::new();
+    for (position, fits) in checks {
+        nonfinite.extend((fits.to_scalar::<f32>()? == 0.0).then_some(position));
     }
-    Ok(spoiled)
-}
-
-/// Stacks of like Muon parameters within their group's limits, and AdamW's one by one.
-fn batches<'a>(ledger: &Ledger, active: &'a [Active<'a>]) -> Result<Vec<Vec<&'a Active<'a>>>> {
-    let options = |each: &Active<'_>| ledger.parameter(each.number).1;
-    let mut batches = Vec::new();
-    for group in active.chunk_by(|first, second| std::ptr::eq(options(first), options(second))) {
-        let options = options(&group[0]);
-        if options.algorithm == Algorithm::AdamW {
-            batches.extend(group.iter().map(|each| vec![each]));
-            continue;
-        }
-        let mut buckets = HashMap::new();
-        let members = group.iter().enumerate().map(|(index, Active { number, var, .. })| {
-            let (state, shape) = (ledger.parameter(*number).0.dtype.widened(), var.dims());
-            let geometry = Geometry::new(shape, options).or_candle()?;
-            let working = iteration::working_dtype(options);
-            Ok(Member {
-                bucket: *buckets.entry((shape, state, var.device().location())).or_insert(index),
-                scratch_bytes: batching::stacked_scratch_bytes(&geometry, state, working),
-                active: true,
-            })
-        });
-        let planned = batching::batches(&members.collect::<Result<Vec<_>>>()?, Limits::of(options));
-        let pick =
-            |batch: batching::Batch| batch.members.iter().map(|&index| &group[index]).collect();
-        batches.extend(planned.into_iter().map(pick));
-    }
-    Ok(batches)
+    Ok(nonfinite)
 }

@@ -6,14 +6,15 @@ use muon_adamw::cpu::NORMUON_EPS;
 use muon_adamw::geometry::{Geometry, Part};
 use muon_adamw::state::{MOMENTUM, ROW_MOMENT};
 
-use super::{Work, iteration};
+use super::batch::Operands;
+use super::iteration;
 use crate::types::OrCandle;
 
-pub(super) fn step(options: &Options, works: &mut [Work]) -> Result<()> {
-    let directions = works.iter_mut().map(|work| accumulate(options, work));
+pub(super) fn step(options: &Options, batch: &mut [Operands]) -> Result<()> {
+    let directions = batch.iter_mut().map(|each| accumulate(options, each));
     let directions = Tensor::stack(&directions.collect::<Result<Vec<_>>>()?, 0)?;
-    let updates = orthogonalize(options, directions, works)?;
-    for (index, Work { weight, .. }) in works.iter_mut().enumerate() {
+    let updates = orthogonalize(options, directions, batch)?;
+    for (index, Operands { weight, .. }) in batch.iter_mut().enumerate() {
         let (update, decay) = (updates.get(index)?, options.lr * options.weight_decay);
         let mut kept = (&*weight * (1.0 - decay))?;
         if options.cautious_decay {
@@ -25,18 +26,21 @@ pub(super) fn step(options: &Options, works: &mut [Work]) -> Result<()> {
 }
 
 /// Updates the momentum, and returns the direction.
-fn accumulate(options: &Options, Work { gradient, state, .. }: &mut Work) -> Result<Tensor> {
-    let momentum = ((&state.tensors[MOMENTUM] * options.momentum)? + &*gradient)?;
-    state.tensors.insert(MOMENTUM, momentum.clone());
+fn accumulate(
+    options: &Options,
+    Operands { gradient, state, .. }: &mut Operands,
+) -> Result<Tensor> {
+    let momentum = ((&state[MOMENTUM] * options.momentum)? + &*gradient)?;
+    state.insert(MOMENTUM, momentum.clone());
     if options.nesterov { &*gradient + (momentum * options.momentum)? } else { Ok(momentum) }
 }
 
 /// The scaled updates of a stack of directions.
-fn orthogonalize(options: &Options, directions: Tensor, works: &mut [Work]) -> Result<Tensor> {
+fn orthogonalize(options: &Options, directions: Tensor, batch: &mut [Operands]) -> Result<Tensor> {
     let geometry = Geometry::new(&directions.dims()[1..], options).or_candle()?;
     let Geometry { transposed, repeats, period, columns, .. } = geometry;
-    let turned = |stack: Tensor| if transposed { stack.t() } else { Ok(stack) };
-    let (logical, count) = (turned(directions)?, works.len() * geometry.count);
+    let transpose = |stack: Tensor| if transposed { stack.t() } else { Ok(stack) };
+    let (logical, count) = (transpose(directions)?, batch.len() * geometry.count);
     let shape = logical.shape().clone();
 
     let cut = |stack: &Tensor, width: usize, Part { start, size }| {
@@ -47,7 +51,7 @@ fn orthogonalize(options: &Options, directions: Tensor, works: &mut [Work]) -> R
         let blocks = parts.iter().map(|part| part.reshape((count, repeats, (), width)));
         Tensor::cat(&blocks.collect::<Result<Vec<_>>>()?, 2)
     };
-    let moments: Vec<_> = works.iter().filter_map(|it| it.state.tensors.get(ROW_MOMENT)).collect();
+    let moments: Vec<_> = batch.iter().filter_map(|it| it.state.get(ROW_MOMENT)).collect();
     let normuon = options.normuon_beta2.map(|beta| Tensor::cat(&moments, 0).map(|all| (beta, all)));
     let (normuon, logical) = (normuon.transpose()?, logical.contiguous()?);
 
@@ -60,12 +64,12 @@ fn orthogonalize(options: &Options, directions: Tensor, works: &mut [Work]) -> R
         updates.push((matrices * options.lr_scale.factor(repeats * part.size, columns))?);
     }
     if normuon.is_some() {
-        let moments = join(new_moments, 1)?.reshape((works.len(), ()))?;
-        for (index, work) in works.iter_mut().enumerate() {
-            work.state.tensors.insert(ROW_MOMENT, moments.get(index)?.force_contiguous()?);
+        let moments = join(new_moments, 1)?.reshape((batch.len(), ()))?;
+        for (index, each) in batch.iter_mut().enumerate() {
+            each.state.insert(ROW_MOMENT, moments.get(index)?.force_contiguous()?);
         }
     }
-    turned(join(updates, columns)?.reshape(shape)?)
+    transpose(join(updates, columns)?.reshape(shape)?)
 }
 
 /// NorMuon: evens out the rows of each matrix and keeps its norm. Returns the new moments.

@@ -1,20 +1,21 @@
-//! Both of the adapter's routes, on the CPU device, against the slice API.
+//! Both of the adapter's back ends, on the CPU device, against the slice API.
 
 mod model;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::Optimizer;
-use model::{Model, ROUTES, SHAPES, distance, noise, values};
+use model::{BACKENDS, Model, SHAPES, distance, noise, values};
 use muon_adamw::Update;
 use muon_adamw::options::{Algorithm, Backend, Coefficients, Dtype, LrScale};
 use muon_adamw_candle::{Config, MuonAdamW, Options, Outcome, Override, Role};
 
 #[test]
-fn both_routes_take_the_steps_of_the_slice_api() -> Result<()> {
+fn both_back_ends_take_the_steps_of_the_slice_api() -> Result<()> {
     let exact = || Options { ns_dtype: Dtype::Float64, ..Options::default() };
     let variants = [
         exact(),
+        Options { ns_batch_max_bytes: Some(1), ..exact() },
         Options { nesterov: false, maximize: true, amsgrad: true, ns_batched: false, ..exact() },
         Options { normuon_beta2: Some(0.9), cautious_decay: true, ns_eps: 0.5, ..exact() },
         Options {
@@ -23,12 +24,13 @@ fn both_routes_take_the_steps_of_the_slice_api() -> Result<()> {
             ..exact()
         },
     ];
-    for (options, route) in variants.iter().flat_map(|options| ROUTES.map(|route| (options, route)))
+    for (options, backend) in
+        variants.iter().flat_map(|options| BACKENDS.map(|backend| (options, backend)))
     {
         let model = Model::new(&SHAPES, DType::F64)?;
         let groups = model.optimizer(Backend::Native, options)?.groups().to_vec();
         let mut slices = muon_adamw::MuonAdamW::new(groups, Default::default()).unwrap();
-        let (mut optimizer, mut expected) = (model.optimizer(route, options)?, model.values());
+        let (mut optimizer, mut expected) = (model.optimizer(backend, options)?, model.values());
         for step in 0..4 {
             let grads = model.gradients(step)?;
             let flat: Vec<_> = model.vars.iter().map(|var| grads.get(var).map(values)).collect();
@@ -36,8 +38,8 @@ fn both_routes_take_the_steps_of_the_slice_api() -> Result<()> {
             let updates =
                 all.filter_map(|(((name, _), w), g)| Some(Update::new(name, w, g.as_ref()?)));
             assert_eq!(slices.step(updates).unwrap(), optimizer.try_step(&grads)?);
-            let allowed = if route == Backend::Native { 0.0 } else { 1e-12 };
-            assert!(distance(&model.values(), &expected) <= allowed, "{options:?} {route:?}");
+            let allowed = if backend == Backend::Native { 0.0 } else { 1e-12 };
+            assert!(distance(&model.values(), &expected) <= allowed, "{options:?} {backend:?}");
         }
         assert_eq!(optimizer.report().metrics(), slices.report().metrics());
     }
@@ -45,14 +47,14 @@ fn both_routes_take_the_steps_of_the_slice_api() -> Result<()> {
 }
 
 #[test]
-fn the_routes_agree_on_other_types_and_on_update_ratios() -> Result<()> {
+fn the_back_ends_agree_on_other_types_and_on_update_ratios() -> Result<()> {
     let options = Options { ns_dtype: Dtype::Float32, ..Options::default() };
     // A half-precision weight near a tie may round either way.
     for (dtype, allowed) in [(DType::F32, 1e-5), (DType::F16, 1e-3), (DType::BF16, 8e-3)] {
-        let [native, operations] = ROUTES.map(|route| {
+        let [native, operations] = BACKENDS.map(|backend| {
             let model = Model::new(&SHAPES, dtype)?;
             let settings = muon_adamw::Config { track_updates: true, ..Default::default() };
-            let config = model.config(route, &options).settings(settings);
+            let config = model.config(backend, &options).settings(settings);
             let mut optimizer = MuonAdamW::new(model.vars.clone(), config)?;
             model.train(&mut optimizer, 0..2)?;
             model.vars[2].set(&model.vars[2].ones_like()?)?;
@@ -65,7 +67,7 @@ fn the_routes_agree_on_other_types_and_on_update_ratios() -> Result<()> {
         assert!(after[2].iter().all(|value| (value - 1.0).abs() < 0.02));
         assert!(metrics.iter().all(|(key, value)| (other_metrics[key] - value).abs() < 1e-6));
         if dtype == DType::F32 {
-            // "hidden.0" rested, and counts in the norm of its group.
+            // "hidden.0" had no gradient, and counts in the norm of its group.
             let ratio =
                 distance(&before[5..8], &after[5..8]) / distance(&before[5..8], &[vec![0.0; 480]]);
             assert!((metrics["muon_decay.2/update_ratio"] / ratio - 1.0).abs() < 1e-5);
@@ -79,16 +81,16 @@ fn a_resume_is_exact_and_a_truncated_file_changes_nothing() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let [path, cut] = ["whole", "cut"].map(|name| folder.path().join(name));
     let options = Options { normuon_beta2: Some(0.9), amsgrad: true, ..Options::default() };
-    for route in ROUTES {
+    for backend in BACKENDS {
         let [unbroken, model] =
             [Model::new(&SHAPES, DType::BF16)?, Model::new(&SHAPES, DType::BF16)?];
-        unbroken.train(&mut unbroken.optimizer(route, &options)?, 0..4)?;
-        let mut optimizer = model.optimizer(route, &options)?;
+        unbroken.train(&mut unbroken.optimizer(backend, &options)?, 0..4)?;
+        let mut optimizer = model.optimizer(backend, &options)?;
         model.train(&mut optimizer, 0..2)?;
         optimizer.save(&path)?;
         std::fs::write(&cut, std::fs::read(&path)?.split_last().unwrap().1)?;
 
-        let mut optimizer = model.optimizer(route, &options)?;
+        let mut optimizer = model.optimizer(backend, &options)?;
         optimizer.load(&path)?;
         model.train(&mut optimizer, 2..3)?;
         assert!(optimizer.load(&cut).unwrap_err().to_string().contains("truncated"));
@@ -100,10 +102,10 @@ fn a_resume_is_exact_and_a_truncated_file_changes_nothing() -> Result<()> {
 
 #[test]
 fn bad_gradients_change_nothing() -> Result<()> {
-    for route in ROUTES {
+    for backend in BACKENDS {
         let model = Model::new(&SHAPES, DType::F32)?;
         let (mut optimizer, before) =
-            (model.optimizer(route, &Options::default())?, model.values());
+            (model.optimizer(backend, &Options::default())?, model.values());
         let mut step = |bias: Tensor| {
             let mut grads = model.gradients(0)?;
             grads.insert(&model.vars[0], bias);
@@ -125,13 +127,13 @@ fn bad_gradients_change_nothing() -> Result<()> {
 
 #[test]
 fn the_size_of_a_muon_gradient_does_not_matter() -> Result<()> {
-    for route in ROUTES {
+    for backend in BACKENDS {
         let after = |scale: f64| {
             let model = Model::new(&SHAPES, DType::F32)?;
             let options = Options { ns_dtype: Dtype::Float32, ns_eps: 0.0, ..Options::default() };
             let mut grads = GradStore::default();
             grads.insert(&model.vars[5], (noise(&[8, 20], 9)? * scale)?.to_dtype(DType::F32)?);
-            model.optimizer(route, &options)?.step(&grads)?;
+            model.optimizer(backend, &options)?.step(&grads)?;
             Result::Ok(model.values())
         };
         assert!(distance(&after(1.0)?, &after(1e30)?) < 1e-5);

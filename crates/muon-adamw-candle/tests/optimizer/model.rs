@@ -6,7 +6,7 @@ use candle_nn::{Optimizer, VarMap};
 use muon_adamw::options::Backend;
 use muon_adamw_candle::{Config, MuonAdamW, Options, Parts, Role, WeightLayout};
 
-pub const ROUTES: [Backend; 2] = [Backend::Native, Backend::Torch];
+pub const BACKENDS: [Backend; 2] = [Backend::Native, Backend::Torch];
 pub const SHAPES: [(&str, &[usize]); 11] = [
     ("bias", &[7]),
     ("conv", &[6, 2, 3, 3]),
@@ -58,8 +58,8 @@ impl Model {
             .adamw_lr(0.005)
     }
 
-    pub fn optimizer(&self, route: Backend, options: &Options) -> Result<MuonAdamW> {
-        MuonAdamW::new(self.varmap.all_vars(), self.config(route, options))
+    pub fn optimizer(&self, backend: Backend, options: &Options) -> Result<MuonAdamW> {
+        MuonAdamW::new(self.varmap.all_vars(), self.config(backend, options))
     }
 
     /// A quarter are missing, and matrices have transposed storage with an offset.

@@ -1,150 +1,122 @@
 //! The checkpoint's container: a safetensors file with a JSON header and a checksum.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
-use std::io;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+use safetensors::{Dtype, SafeTensors};
 
-use super::state::Values;
+use super::{Buffer, Values};
 use crate::{Error, Result};
 
 /// The metadata entry that holds the header.
 const HEADER: &str = "muon_adamw";
 /// The tensor that holds the CRC-32 of the header and of all other tensors.
 const CHECKSUM: &str = "checksum";
+/// safetensors reads no file whose table of tensors and metadata is larger.
+const MOST_METADATA_BYTES: usize = 100_000_000;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
-/// One tensor of the file.
-#[derive(Clone)]
-pub(super) struct Stored<'a> {
-    dtype: Dtype,
-    pub shape: Vec<usize>,
-    bytes: Cow<'a, [u8]>,
+/// A tensor of the file that borrows the buffer's elements.
+pub(super) fn tensor(Buffer { shape, values }: &Buffer) -> Result<TensorView<'_>> {
+    let (dtype, bytes) = match values {
+        Values::F32(values) => (Dtype::F32, bytemuck::cast_slice(values)),
+        Values::F64(values) => (Dtype::F64, bytemuck::cast_slice(values)),
+    };
+    TensorView::new(dtype, shape.clone(), bytes).map_err(cannot_encode)
 }
 
-impl<'a> Stored<'a> {
-    pub(super) fn new(shape: &[usize], values: &'a Values) -> Self {
-        let (dtype, bytes) = match values {
-            Values::F32(values) => (Dtype::F32, bytemuck::cast_slice(values)),
-            Values::F64(values) => (Dtype::F64, bytemuck::cast_slice(values)),
-        };
-        Self { dtype, shape: shape.to_vec(), bytes: bytes.into() }
-    }
-
-    pub(super) fn scalar(value: f64) -> Self {
-        Self { dtype: Dtype::F64, shape: Vec::new(), bytes: value.to_le_bytes().to_vec().into() }
-    }
-
-    /// Whether it is of a type that state can have.
-    pub(super) fn is_real(&self) -> bool {
-        matches!(self.dtype, Dtype::F32 | Dtype::F64)
-    }
-
-    /// Its elements, if it [`is_real`](Self::is_real). The file's bytes may be unaligned.
-    pub(super) fn read<T>(&self, convert: impl Fn(f64) -> T) -> Vec<T> {
-        if self.dtype == Dtype::F64 {
-            self.bytes.as_chunks().0.iter().map(|&raw| convert(f64::from_le_bytes(raw))).collect()
-        } else {
-            let values = self.bytes.as_chunks().0.iter().map(|&raw| f32::from_le_bytes(raw));
-            values.map(|value| convert(value.into())).collect()
-        }
-    }
-}
-
-impl safetensors::View for Stored<'_> {
-    fn dtype(&self) -> Dtype {
-        self.dtype
-    }
-    fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-    fn data(&self) -> Cow<'_, [u8]> {
-        Cow::Borrowed(&self.bytes)
-    }
-    fn data_len(&self) -> usize {
-        self.bytes.len()
-    }
+/// A tensor's elements, if it has a type that state can have. Its bytes may be unaligned.
+pub(super) fn elements(tensor: &TensorView<'_>) -> Option<impl Iterator<Item = f64>> {
+    let (single, double) = match tensor.dtype() {
+        Dtype::F32 => (tensor.data().as_chunks().0, &[][..]),
+        Dtype::F64 => (&[][..], tensor.data().as_chunks().0),
+        _ => return None,
+    };
+    let single = single.iter().map(|&raw| f32::from_le_bytes(raw).into());
+    Some(single.chain(double.iter().map(|&raw| f64::from_le_bytes(raw))))
 }
 
 /// The contents of a checkpoint.
 pub(super) struct Archive<'a> {
     pub header: String,
-    pub tensors: BTreeMap<String, Stored<'a>>,
-}
-
-pub(super) fn damaged(problem: impl std::fmt::Display) -> Error {
-    let problem = problem.to_string();
-    let fault =
-        format!("it is truncated or damaged ({}); use another copy", problem.escape_debug());
-    Error::Checkpoint(vec![fault])
+    pub tensors: BTreeMap<String, TensorView<'a>>,
 }
 
 impl<'a> Archive<'a> {
-    pub(super) fn parse(bytes: &'a [u8]) -> Result<Self> {
+    pub(super) fn decode(bytes: &'a [u8]) -> Result<Self> {
         let (_, metadata) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
         let Some(header) = metadata.metadata().as_ref().and_then(|map| map.get(HEADER)) else {
-            let fault = "it holds no MuonAdamW state; pass the file that the optimizer saved";
-            return Err(Error::Checkpoint(vec![fault.into()]));
+            let problem = "it holds no MuonAdamW state; pass the file that the optimizer saved";
+            return Err(Error::Checkpoint(vec![problem.into()]));
         };
-        let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
-        let tensors = file.iter().map(|(name, view)| {
-            let (dtype, shape, bytes) = (view.dtype(), view.shape().to_vec(), view.data().into());
-            (name.to_owned(), Stored { dtype, shape, bytes })
-        });
-        let mut archive = Self { header: header.clone(), tensors: tensors.collect() };
+        let tensors = SafeTensors::deserialize(bytes).map_err(damaged)?.tensors();
+        let mut archive = Self { header: header.clone(), tensors: tensors.into_iter().collect() };
         match archive.tensors.remove(CHECKSUM) {
-            Some(saved) if saved.bytes == archive.checksum().bytes => Ok(archive),
+            Some(saved) if saved.data() == archive.checksum() => Ok(archive),
             _ => Err(damaged("wrong checksum")),
         }
     }
 
-    fn checksum(&self) -> Stored<'static> {
+    fn checksum(&self) -> [u8; 4] {
         let mut sum = crc32fast::Hasher::new();
         sum.update(self.header.as_bytes());
-        for (name, Stored { dtype, shape, bytes }) in &self.tensors {
+        for (name, tensor) in &self.tensors {
             sum.update(name.as_bytes());
-            sum.update(dtype.to_string().as_bytes());
-            shape.iter().for_each(|&size| sum.update(&(size as u64).to_le_bytes()));
-            sum.update(bytes);
+            sum.update(tensor.dtype().to_string().as_bytes());
+            tensor.shape().iter().for_each(|&size| sum.update(&(size as u64).to_le_bytes()));
+            sum.update(tensor.data());
         }
-        let bytes = sum.finalize().to_le_bytes().to_vec().into();
-        Stored { dtype: Dtype::U32, shape: Vec::new(), bytes }
+        sum.finalize().to_le_bytes()
     }
 
-    fn sealed(mut self) -> (BTreeMap<String, Stored<'a>>, Option<HashMap<String, String>>) {
-        self.tensors.insert(CHECKSUM.into(), self.checksum());
-        (self.tensors, Some([(HEADER.into(), self.header)].into()))
-    }
-
-    pub(super) fn into_bytes(self) -> Result<Vec<u8>> {
-        let (tensors, metadata) = self.sealed();
-        safetensors::serialize(tensors, metadata)
-            .map_err(|error| Error::Unsupported(format!("cannot encode the checkpoint: {error}")))
-    }
-
-    /// The new file reaches the disk before it takes the place of an old one.
-    pub(super) fn save(self, path: &Path) -> Result<()> {
-        let (tensors, metadata) = self.sealed();
-        let write = || {
-            let folder = path.parent().unwrap_or(Path::new(""));
-            let draft = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
-            safetensors::serialize_to_file(tensors, metadata, &draft).map_err(
-                |error| match error {
-                    SafeTensorError::IoError(error) => error,
-                    other => io::Error::other(other),
-                },
-            )?;
-            std::fs::OpenOptions::new().write(true).open(&draft)?.sync_all()?;
-            Ok(draft.persist(path)?)
+    /// The file in pieces. `safetensors::serialize` would abort if their sum did not fit in memory.
+    pub(super) fn encode(self) -> Result<Vec<Cow<'a, [u8]>>> {
+        let checksum = (CHECKSUM.into(), Dtype::U32, Vec::new(), self.checksum().to_vec().into());
+        let describe = |(name, view): (String, TensorView<'a>)| {
+            (name, view.dtype(), view.shape().to_vec(), Cow::Borrowed(view.data()))
         };
-        write().map_err(|error| io_error("write", path, &error))
+        let mut tensors: Vec<_> =
+            self.tensors.into_iter().map(describe).chain([checksum]).collect();
+        tensors.sort_by_key(|(_, dtype, ..)| Reverse(dtype.bitsize())); // This aligns them all.
+
+        let (mut table, mut pieces, mut end) = (Vec::new(), Vec::new(), 0);
+        for (name, dtype, shape, bytes) in tensors {
+            table.push((name, TensorInfo { dtype, shape, data_offsets: (end, end + bytes.len()) }));
+            end += bytes.len();
+            pieces.push(bytes);
+        }
+        let metadata = Metadata::new(Some([(HEADER.into(), self.header)].into()), table);
+        let mut json =
+            serde_json::to_vec(&metadata.map_err(cannot_encode)?).map_err(cannot_encode)?;
+        json.resize(json.len().next_multiple_of(8), b' ');
+        if json.len() > MOST_METADATA_BYTES {
+            return Err(cannot_encode("it has too many tensors; use several optimizers"));
+        }
+        pieces.splice(..0, [(json.len() as u64).to_le_bytes().to_vec().into(), json.into()]);
+        Ok(pieces)
     }
 }
 
-pub(super) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
-    let message = format!("cannot {action} the checkpoint {path:?}: {error}");
-    Error::Io { kind: error.kind(), message }
+/// The new file reaches the disk before it takes the place of an old one.
+pub(super) fn write_file(path: &Path, pieces: &[Cow<'_, [u8]>]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let mut writer = BufWriter::new(tempfile::NamedTempFile::new_in(folder)?);
+    pieces.iter().try_for_each(|piece| writer.write_all(piece))?;
+    let file = writer.into_inner()?;
+    file.as_file().sync_all()?;
+    Ok(file.into_temp_path().persist(path)?)
+}
+
+pub(super) fn damaged(cause: impl ToString) -> Error {
+    let cause = cause.to_string().escape_debug().to_string();
+    Error::Checkpoint(vec![format!("it is truncated or damaged ({cause}); use another copy")])
+}
+
+pub(super) fn cannot_encode(cause: impl std::fmt::Display) -> Error {
+    Error::Unsupported(format!("cannot encode the checkpoint: {cause}"))
 }

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use crate::cpu::InstructionSet;
-use crate::options::{Algorithm, Dtype, Options, Value};
+use crate::error::tuple;
+use crate::options::{Algorithm, Backend, Dtype, Options, Value};
 use crate::routing::{Description, Route, Routing};
 use crate::{Error, Result, state};
 
-/// A trainable tensor, as the optimizer knows it. The values stay with the caller.
+/// A trainable tensor, as the optimizer knows it. Its elements stay with the caller.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
     /// Identifies it in steps, checkpoints and messages.
@@ -29,23 +30,31 @@ impl Parameter {
         Self { dtype, ..self }
     }
 
-    /// Whether it trains through a float32 copy.
-    pub fn has_master(&self) -> bool {
-        self.dtype != self.dtype.widened()
+    fn is_half_precision(&self) -> bool {
+        self.dtype < Dtype::Float32
     }
 
     pub(super) fn numel(&self) -> usize {
         self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
 
-    /// The name and shape of each tensor in its state.
-    pub(super) fn state_shapes(
-        &self,
-        options: &Options,
-    ) -> Result<Vec<(&'static str, Vec<usize>)>> {
-        let entries = state::schema(options, &self.shape, self.dtype)?.into_iter();
-        let tensors = entries.map(|entry| (entry.name, entry.shape));
-        Ok(tensors.filter(|(name, _)| *name != state::STEP).collect())
+    pub(super) fn schema(&self, options: &Options) -> Result<Vec<state::Entry>> {
+        state::schema(options, &self.shape, self.dtype)
+    }
+
+    /// Checks the shape of its weight or its gradient.
+    #[doc(hidden)]
+    pub fn check_shape(&self, role: &str, found: &[usize], expected: &[usize]) -> Result<()> {
+        if found == expected {
+            return Ok(());
+        }
+        let (found, expected) = (tuple(found), tuple(expected));
+        let fix = "pass the tensor that belongs to this name";
+        Err(self.refusal(&format!("its {role} has shape {found}, not {expected}; {fix}")))
+    }
+
+    pub(super) fn refusal(&self, problem: &str) -> Error {
+        Error::Tensor(format!("parameter {}: {problem}", quoted(&self.name)))
     }
 }
 
@@ -105,7 +114,7 @@ impl Group {
         let groups = routing.groups().iter().map(|group| {
             let parameters = group.members.iter().map(parameter).collect::<Result<Vec<_>>>()?;
             let mut options = group.options(defaults);
-            options.master_weights |= parameters.iter().any(Parameter::has_master);
+            options.master_weights |= parameters.iter().any(Parameter::is_half_precision);
             Ok(Self { name: group.name.into(), options, parameters })
         });
         groups.collect()
@@ -121,12 +130,25 @@ impl Group {
         options.check().map_err(located)
     }
 
+    /// Checks that group `index` can run on the back end that `available` names.
+    pub(super) fn check_backend(&self, index: usize, available: Backend) -> Result<()> {
+        let Options { algorithm, ns_backend, .. } = self.options;
+        if algorithm == Algorithm::AdamW || [Backend::Auto, available].contains(&ns_backend) {
+            return Ok(());
+        }
+        let [asked, available] = [ns_backend, available].map(|backend| quoted(backend.name()));
+        Err(Error::Unsupported(format!(
+            "{}: ns_backend={asked} is not available here; use 'auto' or {available}",
+            self.label(index)
+        )))
+    }
+
     /// Checks that group `index` could be stepped with `options`.
     pub(super) fn check(&self, index: usize, options: &Options) -> Result<()> {
         self.check_options(index, options)?;
         self.parameters.iter().try_for_each(|parameter| {
             let label = || format!("{}, parameter {}", self.label(index), quoted(&parameter.name));
-            if parameter.has_master() && !options.master_weights {
+            if parameter.is_half_precision() && !options.master_weights {
                 return Err(Error::Tensor(format!(
                     "{}: it is {}, in which small updates round away; set master_weights, or \
                      convert the model to float32",
@@ -135,7 +157,7 @@ impl Group {
                 )));
             }
             let located = |error| Error::Geometry(format!("{}: {error}", label()));
-            parameter.state_shapes(options).map(drop).map_err(located)
+            parameter.schema(options).map(drop).map_err(located)
         })
     }
 }
@@ -153,7 +175,7 @@ pub enum OnNonFinite {
     Skip,
     /// Change nothing, and return [`Error::NonFinite`].
     Raise,
-    /// Do not look.
+    /// Do not check the gradients.
     Ignore,
 }
 

@@ -1,12 +1,13 @@
 //! What an optimizer is doing, for people and for loggers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use super::group::Parameter;
-use super::ledger::Ledger;
+use super::backend::StepBackend;
+use super::{Group, MuonAdamW, Parameter};
 use crate::cpu::{InstructionSet, UpdateNorms};
 use crate::options::{Algorithm, Dtype};
+use crate::state::Placement;
 
 /// One group of a [`Report`].
 #[derive(Clone, Debug, PartialEq)]
@@ -20,9 +21,9 @@ pub struct GroupReport {
     pub lr: f64,
     /// Its weight decay now.
     pub weight_decay: f64,
-    /// The values in its parameters.
+    /// The number of elements in its parameters.
     pub numel: usize,
-    /// The widest among its parameters, or `None` if it has none.
+    /// The widest type of its momentum or moments, or `None` if it has no parameter.
     pub state_dtype: Option<Dtype>,
     /// Steps in which it was updated.
     pub steps: usize,
@@ -46,23 +47,34 @@ pub struct Report {
     pub instruction_set: Option<InstructionSet>,
 }
 
-impl Ledger {
-    /// A snapshot, for an optimizer that runs on `backend`.
-    pub fn report(&self, backend: &'static str, instruction_set: Option<InstructionSet>) -> Report {
-        let groups = self.groups.iter().zip(&self.records).map(|(group, record)| GroupReport {
+impl<B: StepBackend> MuonAdamW<B> {
+    /// Each group's settings, size, step counters and last relative update.
+    pub fn report(&self) -> Report {
+        let groups = self.groups.iter().zip(&self.counters.groups);
+        let groups = groups.map(|(group, counters)| GroupReport {
             name: group.name.clone(),
             algorithm: group.options.algorithm,
             lr: group.options.lr,
             weight_decay: group.options.weight_decay,
             numel: group.parameters.iter().map(Parameter::numel).fold(0, usize::saturating_add),
-            state_dtype: group.parameters.iter().map(|each| each.dtype.widened()).max(),
-            steps: record.steps,
-            backend,
-            nonfinite: record.nonfinite,
-            update_ratio: record.movement.map(ratio),
+            state_dtype: state_dtype(group),
+            steps: counters.steps,
+            backend: B::NAME,
+            nonfinite: counters.nonfinite,
+            update_ratio: counters.norms.map(ratio),
         });
-        Report { groups: groups.collect(), skipped_steps: self.skipped_steps, instruction_set }
+        Report {
+            groups: groups.collect(),
+            skipped_steps: self.counters.skipped_steps,
+            instruction_set: self.backend.instruction_set(),
+        }
     }
+}
+
+fn state_dtype(Group { parameters, options, .. }: &Group) -> Option<Dtype> {
+    let entries = parameters.iter().flat_map(|each| each.schema(options).unwrap_or_default());
+    let moments = entries.filter(|it| it.essential && it.sharding == Placement::LikeParameter);
+    moments.map(|entry| entry.dtype).max()
 }
 
 fn ratio(UpdateNorms { change_squared, weight_squared }: UpdateNorms) -> f64 {
@@ -73,9 +85,10 @@ impl Report {
     /// The numbers, under keys like `muon_decay/lr`. A repeated name gets its group's index.
     pub fn metrics(&self) -> BTreeMap<String, f64> {
         let mut metrics = BTreeMap::from([("skipped_steps".into(), self.skipped_steps as f64)]);
+        let mut uses = HashMap::new();
+        self.groups.iter().for_each(|group| *uses.entry(&group.name).or_insert(0) += 1);
         for (index, group) in self.groups.iter().enumerate() {
-            let uses = self.groups.iter().filter(|other| other.name == group.name).count();
-            let suffix = if uses > 1 { format!(".{index}") } else { String::new() };
+            let suffix = if uses[&group.name] > 1 { format!(".{index}") } else { String::new() };
             let numbers = [
                 ("lr", group.lr),
                 ("weight_decay", group.weight_decay),
@@ -92,9 +105,11 @@ impl Report {
     }
 }
 
+const COLUMNS: usize = 10;
+
 impl GroupReport {
     /// Each column's heading and cell.
-    fn cells(&self) -> [(&'static str, String); 10] {
+    fn cells(&self) -> [(&'static str, String); COLUMNS] {
         [
             ("name", self.name.escape_debug().to_string()),
             ("algorithm", self.algorithm.name().into()),
@@ -117,9 +132,10 @@ impl fmt::Display for Report {
         let body = cells.iter().map(|row| row.each_ref().map(|(_, cell)| cell.as_str()));
         let rows: Vec<_> = headings.into_iter().chain(body).collect();
         let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+        let widths: [_; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));
         for row in &rows {
-            let pad = |(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0));
-            writeln!(f, "{}", row.iter().enumerate().map(pad).collect::<String>().trim_end())?;
+            let pad = |(cell, width)| format!("{cell:width$}  ");
+            writeln!(f, "{}", row.iter().zip(widths).map(pad).collect::<String>().trim_end())?;
         }
         write!(f, "skipped steps: {}", self.skipped_steps)?;
         self.instruction_set

@@ -1,18 +1,20 @@
-//! Turns a ledger and its states into a checkpoint, and back.
+//! Turns an optimizer into a checkpoint, and back.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use safetensors::tensor::TensorView;
 use serde::{Deserialize, Serialize};
 
-use super::archive::{Archive, Stored, damaged, io_error};
-use super::group::{Group, Parameter};
-use super::ledger::{Ledger, Record};
-use super::state::{Buffer, State, Values};
-use crate::Result;
+use super::archive::{self, Archive, cannot_encode, damaged};
+use super::backend::StepBackend;
+use super::counters::{Counters, GroupCounters};
+use super::{Buffer, Group, MuonAdamW, Parameter, State};
 use crate::checkpoint::{self, FORMAT_KEY, FORMAT_VERSION, LiveGroup, SavedGroup, SavedParameter};
-use crate::options::{Algorithm, Dtype, Options, Setting, Settings};
-use crate::state::{COUNTERS, STEP};
+use crate::options::{Setting, Settings};
+use crate::state::COUNTERS;
+use crate::{Error, Result, memory};
 
 /// One group in the header. The state of parameter `p` is in tensors named like `p/exp_avg`.
 #[derive(Serialize, Deserialize)]
@@ -22,82 +24,97 @@ struct Header {
     parameters: Vec<String>,
 }
 
-impl Ledger {
-    /// Writes a checkpoint, given the state of each parameter. `path` never holds a partial file.
-    pub fn save(&self, states: &[State], path: &Path) -> Result<()> {
-        self.archive(states)?.save(path)
+/// The file's tensors, by the name of the parameter and then of the state entry.
+type SavedStates<'a> = BTreeMap<&'a str, BTreeMap<&'a str, &'a TensorView<'a>>>;
+
+impl<B: StepBackend> MuonAdamW<B> {
+    /// Writes the state, options and step counters to a safetensors file. An old file is replaced
+    /// only when the new one is complete and on the disk.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        self.encode(|pieces| archive::write_file(path, pieces).map_err(io_error("write", path)))
     }
 
-    /// The bytes that [`Ledger::save`] writes.
-    pub fn to_bytes(&self, states: &[State]) -> Result<Vec<u8>> {
-        self.archive(states)?.into_bytes()
+    /// The bytes that [`MuonAdamW::save`] writes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.encode(|pieces| {
+            let mut bytes = memory::with_capacity(pieces.iter().map(|piece| piece.len()).sum())?;
+            pieces.iter().for_each(|piece| bytes.extend_from_slice(piece));
+            Ok(bytes)
+        })
     }
 
-    fn archive<'a>(&self, states: &'a [State]) -> Result<Archive<'a>> {
-        self.begin()?; // A rate out of range would make a file that cannot be loaded.
-        let headers = self.groups.iter().zip(&self.records).map(|(group, record)| {
-            let counts = [record.steps, record.nonfinite, self.skipped_steps, self.skips_in_a_row];
-            let numbers = COUNTERS.into_iter().zip(counts).chain([(FORMAT_KEY, FORMAT_VERSION)]);
-            let mut settings = group.options.settings();
-            settings.extend(numbers.map(|(name, number)| (name.into(), number.to_value())));
-            let parameters = group.parameters.iter().map(|each| each.name.clone()).collect();
-            Header { settings, initial_lr: record.initial_lr, parameters }
-        });
-        let header = serde_json::to_string(&headers.collect::<Vec<_>>()).map_err(damaged)?;
-        let mut tensors = BTreeMap::new();
-        for (number, state) in states.iter().enumerate() {
-            let (Parameter { name, .. }, options) = self.parameter(number);
-            for (key, Buffer { shape, values }) in &state.tensors {
-                tensors.insert(format!("{name}/{key}"), Stored::new(shape, values));
-            }
-            if options.algorithm == Algorithm::AdamW && !state.tensors.is_empty() {
-                tensors.insert(format!("{name}/{STEP}"), Stored::scalar(state.step));
+    fn encode<T>(&self, write: impl FnOnce(&[Cow<'_, [u8]>]) -> Result<T>) -> Result<T> {
+        self.check_options()?; // A learning rate out of range would make a file that cannot load.
+        let headers: Vec<Header> = (0..self.groups.len()).map(|group| self.header(group)).collect();
+        let header = serde_json::to_string(&headers).map_err(cannot_encode)?;
+        let mut buffers = Vec::new();
+        for (parameter, &index) in &self.indices {
+            for (entry, tensor) in &self.states[index] {
+                buffers.push((format!("{parameter}/{entry}"), B::download(tensor)?));
             }
         }
-        Ok(Archive { header, tensors })
+        let tensors = buffers.iter().map(|(key, it)| Ok((key.clone(), archive::tensor(it)?)));
+        write(&Archive { header, tensors: tensors.collect::<Result<_>>()? }.encode()?)
     }
 
-    /// [`Ledger::loaded_from_bytes`] for a file.
-    pub fn loaded(&self, path: &Path) -> Result<(Self, Vec<State>)> {
-        let bytes = std::fs::read(path).map_err(|error| io_error("read", path, &error))?;
-        self.loaded_from_bytes(&bytes)
+    fn header(&self, index: usize) -> Header {
+        let (group, all, own) = (&self.groups[index], &self.counters, &self.counters.groups[index]);
+        let counts = [own.steps, own.nonfinite, all.skipped_steps, all.skips_in_a_row];
+        let numbers = COUNTERS.into_iter().zip(counts).chain([(FORMAT_KEY, FORMAT_VERSION)]);
+        let mut settings = group.options.settings();
+        settings.extend(numbers.map(|(name, number)| (name.into(), number.to_value())));
+        let parameters = group.parameters.iter().map(|each| each.name.clone()).collect();
+        Header { settings, initial_lr: self.initial_lrs[index], parameters }
     }
 
-    /// Checks that a checkpoint fits, and returns the ledger and the states that it holds.
-    pub fn loaded_from_bytes(&self, bytes: &[u8]) -> Result<(Self, Vec<State>)> {
-        let archive = Archive::parse(bytes)?;
+    /// Loads a checkpoint, or says all that does not fit. The next step then has the same bits as
+    /// the one that the saved optimizer would have taken.
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.load_bytes(&std::fs::read(&path).map_err(io_error("read", path.as_ref()))?)
+    }
+
+    /// [`MuonAdamW::load`] from memory.
+    pub fn load_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        let archive = Archive::decode(bytes)?;
         let headers: Vec<Header> = serde_json::from_str(&archive.header).map_err(damaged)?;
-        let mut stored: BTreeMap<&str, Entries<'_>> = BTreeMap::new();
+        let mut saved_states = SavedStates::new();
         for (key, tensor) in &archive.tensors {
             let (parameter, entry) = key.rsplit_once('/').unwrap_or_default();
-            stored.entry(parameter).or_default().insert(entry, tensor);
+            saved_states.entry(parameter).or_default().insert(entry, tensor);
         }
         let live: Vec<_> = self.groups.iter().map(describe_live).collect();
-        let saved: Vec<_> = headers.iter().map(|header| describe_saved(header, &stored)).collect();
+        let saved: Vec<_> = headers.iter().map(|it| describe_saved(it, &saved_states)).collect();
         let kept = checkpoint::check(&live, &saved, self.config.keep_execution_options)?;
 
-        let mut ledger = self.clone();
-        ledger.just_loaded = true;
-        for (index, Header { mut settings, initial_lr, .. }) in headers.into_iter().enumerate() {
-            let (group, ours) = (&mut ledger.groups[index], live[index].options.settings());
-            settings.extend(kept[index].iter().map(|&name| (name.into(), ours[name].clone())));
-            group.options = Options::from_settings(&settings)?;
+        let (mut groups, mut states) = (self.groups.clone(), Vec::new());
+        let mut counters = Counters { just_loaded: true, ..Counters::default() };
+        for ((group, Header { settings, .. }), kept) in groups.iter_mut().zip(&headers).zip(kept) {
+            group.options = checkpoint::merged_options(&group.options, settings, &kept)?;
             let [steps, nonfinite, skipped, in_a_row] =
                 COUNTERS.map(|name| usize::from_value(&settings[name]).unwrap_or(0));
-            ledger.records[index] = Record { initial_lr, steps, nonfinite, movement: None };
-            (ledger.skipped_steps, ledger.skips_in_a_row) = (skipped, in_a_row);
+            counters.groups.push(GroupCounters { steps, nonfinite, norms: None });
+            (counters.skipped_steps, counters.skips_in_a_row) = (skipped, in_a_row);
+            for parameter in &group.parameters {
+                let mut state = State::new();
+                for entry in parameter.schema(&group.options)? {
+                    let saved =
+                        saved_states.get(&*parameter.name).and_then(|it| it.get(entry.name));
+                    let Some(elements) = saved.and_then(|it| archive::elements(it)) else {
+                        continue;
+                    };
+                    let buffer = Buffer::new(&entry, elements)?;
+                    state
+                        .insert(entry.name, self.backend.upload(states.len(), entry.name, buffer)?);
+                }
+                states.push(state);
+            }
         }
-        let states = ledger.parameters().enumerate().map(|(number, parameter)| {
-            let Some(entries) = stored.get(&*parameter.name) else { return Ok(State::default()) };
-            Ok(read_state(entries, &ledger.state_shapes(number)?, parameter.dtype))
-        });
-        let states = states.collect::<Result<_>>()?;
-        Ok((ledger, states))
+        self.initial_lrs = headers.iter().map(|header| header.initial_lr).collect();
+        (self.groups, self.states, self.counters) = (groups, states, counters);
+        Ok(())
     }
 }
-
-/// One parameter's tensors in the file.
-type Entries<'a> = BTreeMap<&'a str, &'a Stored<'a>>;
 
 fn describe_live(group: &Group) -> LiveGroup {
     let parameter = |each: &Parameter| (Some(each.name.clone()), each.shape.clone());
@@ -105,25 +122,20 @@ fn describe_live(group: &Group) -> LiveGroup {
     LiveGroup { options: group.options.clone(), parameters }
 }
 
-fn describe_saved(header: &Header, stored: &BTreeMap<&str, Entries<'_>>) -> SavedGroup {
+fn describe_saved(header: &Header, states: &SavedStates<'_>) -> SavedGroup {
     let parameter = |name: &String| {
-        let entries = stored.get(&**name).into_iter().flatten();
-        let shapes = entries.map(|(&key, at)| (key.into(), at.is_real().then(|| at.shape.clone())));
-        SavedParameter { name: Some(name.clone()), state: shapes.collect() }
+        let entries = states.get(&**name).into_iter().flatten();
+        let shape = |tensor| archive::elements(tensor).map(|_| tensor.shape().to_vec());
+        let state = entries.map(|(&entry, &tensor)| (entry.into(), shape(tensor))).collect();
+        SavedParameter { name: Some(name.clone()), state }
     };
     let parameters = header.parameters.iter().map(parameter).collect();
     SavedGroup { settings: header.settings.clone(), parameters }
 }
 
-/// Copies checked state, in the type that a parameter of type `dtype` needs.
-fn read_state(entries: &Entries<'_>, shapes: &[(&'static str, Vec<usize>)], dtype: Dtype) -> State {
-    let tensors = shapes.iter().filter_map(|(name, shape)| {
-        let values = match (entries.get(name)?, dtype) {
-            (stored, Dtype::Float64) => Values::F64(stored.read(|value| value)),
-            (stored, _) => Values::F32(stored.read(|value| value as f32)),
-        };
-        Some((*name, Buffer { shape: shape.clone(), values }))
-    });
-    let step = entries.get(STEP).and_then(|stored| stored.read(|value| value).pop());
-    State { step: step.unwrap_or(0.0), tensors: tensors.collect() }
+fn io_error(action: &str, path: &Path) -> impl Fn(std::io::Error) -> Error {
+    move |error| {
+        let message = format!("cannot {action} the checkpoint {path:?}: {error}");
+        Error::Io { kind: error.kind(), message }
+    }
 }

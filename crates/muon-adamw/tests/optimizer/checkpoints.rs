@@ -3,7 +3,8 @@
 use std::io::ErrorKind;
 
 use muon_adamw::options::{Algorithm, Dtype};
-use muon_adamw::{Config, Error, Group, MuonAdamW};
+use muon_adamw::state::STEP;
+use muon_adamw::{Config, Error, Group, MuonAdamW, Values};
 use proptest::prelude::*;
 use proptest::sample::Index;
 
@@ -37,7 +38,7 @@ fn a_checkpoint_of_format_1_resumes() {
     let (mut resumed, mut model) = (build(&fixed_groups()), Model::new(&fixed_groups(), None));
     resumed.load_bytes(include_bytes!("../fixtures/format_1.safetensors")).unwrap();
     assert_eq!(resumed.report().metrics(), unbroken.report().metrics());
-    assert!(resumed.state("idle").unwrap().tensors.is_empty());
+    assert!(resumed.state("idle").unwrap().is_empty());
 
     model.weights = expected.weights.clone();
     expected.train(&mut unbroken, 3, ALL);
@@ -47,7 +48,7 @@ fn a_checkpoint_of_format_1_resumes() {
 }
 
 #[test]
-fn a_file_restores_options_and_the_proportions_of_rates() {
+fn a_file_restores_options_and_the_proportions_of_learning_rates() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("optimizer.safetensors");
     let (mut saved, mut model) = trained(&fixed_groups(), 2, ALL);
@@ -124,7 +125,7 @@ fn execution_options_and_types_may_change_across_a_resume() {
     optimizer.load_bytes(&saved.to_bytes().unwrap()).unwrap();
     Model::new(&groups, None).train(&mut optimizer, 1, ALL);
     assert!(!optimizer.groups()[1].options.ns_batched);
-    assert_eq!(optimizer.state("embed").unwrap().step, 2.0);
+    assert_eq!(optimizer.state("embed").unwrap()[STEP].values, Values::F32(vec![2.0]));
 }
 
 #[test]

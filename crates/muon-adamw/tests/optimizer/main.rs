@@ -3,6 +3,7 @@
 mod cases;
 mod checkpoints;
 mod model;
+mod out_of_memory;
 mod properties;
 mod reference;
 mod refusals;

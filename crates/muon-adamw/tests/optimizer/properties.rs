@@ -1,7 +1,7 @@
 //! Random groups, views, layouts and active sets, on every instruction set that the CPU has.
 
+use muon_adamw::Values;
 use muon_adamw::cpu::InstructionSet;
-use muon_adamw::optimizer::Values;
 use muon_adamw::options::{Algorithm, Dtype};
 use muon_adamw::state::MASTER;
 use muon_adamw::tensor::Layout;
@@ -17,7 +17,7 @@ const MANY_THREADS: usize = 37;
 /// The weights that steps apply to: the masters, where there are some.
 fn precise_values(model: &Model, optimizer: &MuonAdamW) -> Vec<Vec<f64>> {
     let precise = |(parameter, values): (&Parameter, Vec<f64>)| {
-        let master = optimizer.state(&parameter.name).unwrap().tensors.get(MASTER);
+        let master = optimizer.state(&parameter.name).unwrap().get(MASTER);
         let Some(Values::F32(master)) = master.map(|buffer| &buffer.values) else { return values };
         let master: Vec<f64> = master.iter().map(|&value| value.into()).collect();
         let rounded = Tensor::new(&master, parameter.dtype, Layout::contiguous(&parameter.shape));

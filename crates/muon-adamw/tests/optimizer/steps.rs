@@ -3,7 +3,8 @@
 use half::bf16;
 use muon_adamw::options::Dtype;
 use muon_adamw::routing::{Description, ModelParameter, Parts, Role, WeightLayout};
-use muon_adamw::{Config, Group, MuonAdamW, Options, Outcome, Parameter, Update};
+use muon_adamw::state::{self, ADAMW_MOMENTS, ROW_MOMENT, STEP};
+use muon_adamw::{Config, Group, MuonAdamW, Options, Outcome, Parameter, Update, Values};
 
 use crate::cases::{ALL, build, fixed_groups};
 use crate::model::Model;
@@ -60,7 +61,33 @@ fn an_audit_lists_every_fault() {
         .unwrap();
     assert_eq!(audit(&optimizer, &model), Ok(vec![]));
     Model::new(optimizer.groups(), None).train(&mut optimizer, 0, ALL);
-    assert_eq!(optimizer.state("head").unwrap().step, 1.0);
+    assert_eq!(optimizer.state("head").unwrap()[STEP].values, Values::F32(vec![1.0]));
+}
+
+#[test]
+fn state_follows_the_schema_and_an_option_that_was_off_starts_afresh() {
+    let run = |switches: [bool; 3]| {
+        let (mut optimizer, mut model) = (routed(), Model::new(routed().groups(), None));
+        for (seed, is_on) in (0..).zip(switches) {
+            let switch = |_: &str, options: &mut Options| {
+                (options.amsgrad, options.normuon_beta2) = (is_on, is_on.then_some(0.9));
+            };
+            optimizer.change_options(switch).unwrap();
+            model.train(&mut optimizer, seed, ALL);
+            for Group { options, parameters, .. } in optimizer.groups() {
+                for Parameter { name, shape, dtype } in parameters {
+                    let schema = state::schema(options, shape, *dtype).unwrap();
+                    let state = optimizer.state(name).unwrap();
+                    assert_eq!(state.len(), schema.len());
+                    assert!(schema.iter().all(|entry| state[entry.name].shape == entry.shape));
+                }
+            }
+        }
+        let entries = [("qkv", ROW_MOMENT), ("embed", ADAMW_MOMENTS[2])];
+        entries.map(|(name, entry)| optimizer.state(name).unwrap()[entry].clone())
+    };
+    assert_eq!(run([true, false, true]), run([false, false, true]));
+    assert_ne!(run([true, true, true]), run([false, false, true]));
 }
 
 #[test]
