@@ -23,7 +23,8 @@ from runs import (
 )
 from torch.optim import lr_scheduler as schedulers
 
-from muon_adamw import MuonAdamW, _adamw, _keywords
+from muon_adamw import MuonAdamW, _adamw
+from muon_adamw.optimizer.keywords import GroupOptions
 
 SCHEDULES = {
     "lambda": lambda o: schedulers.LambdaLR(o, lambda step: 1 / (1 + step)),
@@ -176,4 +177,5 @@ def test_threaded_steps_work_after_a_fork(threads):
 
 
 def test_the_typed_keywords_are_the_cores_options():
-    assert set(_keywords.GroupOptions.__annotations__) | {"lr"} == set(hybrid().defaults)
+    kept_as = {"lr_scale", "muon_lr_scale"}
+    assert set(GroupOptions.__annotations__) ^ kept_as | {"lr"} == set(hybrid().defaults)

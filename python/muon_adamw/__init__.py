@@ -6,9 +6,8 @@ from ._core import __version__
 from ._nonfinite import NonFiniteGradientError
 from .distributed.agreement import RankMismatchError
 from .newton_schulz import zeropower_via_newton_schulz
-from .optimizer import MuonAdamW
+from .optimizer import GroupReport, MuonAdamW, Report, StaleOptimizerError
 from .qk_clip import QKClip, QKLayout, record_logits
-from .report import GroupReport, Report
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
 
 if TYPE_CHECKING:
@@ -38,6 +37,7 @@ __all__ = [
     "Route",
     "Routing",
     "RoutingError",
+    "StaleOptimizerError",
     "__version__",
     "audit",
     "compare",

@@ -1,17 +1,24 @@
 """Builds parameter groups, and refuses those that could not be stepped correctly."""
 
 from collections import defaultdict
+from collections.abc import MutableSequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import _core
+from . import _core, compat
+from ._state import schema
 from ._tensors import FLOATS, address_space, on_host, owns_memory, storage_fault, widened
 from .distributed.dtensors import layout_fault
 
 Group = dict[str, Any]
+
+SCALE_KEY = "muon_lr_scale"
+"""Where groups keep the option `lr_scale`. timm's schedulers multiply by an entry of that name."""
+ScaleName = str  # Format-1 checkpoints of ZeroRedundancyOptimizer unpickle this name.
 
 
 def build_defaults(keywords: dict[str, Any]) -> Group:
@@ -19,11 +26,13 @@ def build_defaults(keywords: dict[str, Any]) -> Group:
     defaults = dict(_core.Options.defaults())
     del defaults["algorithm"]
     defaults["ns_dtype"] = FLOATS[defaults["ns_dtype"]]
-    for key in keywords.keys() - defaults.keys():
+    defaults[SCALE_KEY] = defaults.pop("lr_scale")
+    for key in keywords.keys() - defaults.keys() - {"lr_scale"}:
         if key == "algorithm":
             raise TypeError("algorithm has no default; give it in each parameter group")
         raise TypeError(_core.Options.mistaken_name(key) or f"{key} is not an option of MuonAdamW")
-    defaults.update(keywords)
+    defaults.update(with_plain_values(keywords))
+    move_scale_name(defaults)
     _parse(defaults | {"algorithm": "adamw"})
     return defaults
 
@@ -33,15 +42,48 @@ def group_label(index: int, group: Group) -> str:
 
 
 def parameter_label(index: int, group: Group, position: int) -> str:
+    parameter = group["params"][position]
+    # ZeroRedundancyOptimizer gives each rank a part of a group's parameters, but all of the names.
+    if zero := compat.calling_zero_optimizer():
+        group = zero.param_groups[index]
+        position = next(at for at, p in enumerate(group["params"]) if p is parameter)
     names = group.get("param_names", ())
-    name = repr(names[position]) if position < len(names) else position
+    name = repr(names[position]) if len(names) == len(group["params"]) else position
     return f"{group_label(index, group)}, parameter {name}"
+
+
+def with_plain_values(group: Group) -> Group:
+    """A copy without NumPy's or OmegaConf's types, which `torch.load` refuses by default."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
+        if isinstance(value, str):
+            return str.__str__(value)
+        if type(value) is tuple or isinstance(value, MutableSequence):
+            return (tuple if type(value) is tuple else list)(map(plain, value))
+        return value
+
+    return {key: plain(value) for key, value in group.items()}
+
+
+def move_scale_name(group: Group) -> None:
+    if isinstance(group.get("lr_scale"), str):
+        group[SCALE_KEY] = group.pop("lr_scale")
+
+
+def settings_of(group: Group) -> Group:
+    """The group's entries under the core's names."""
+    scale = group.get("lr_scale")
+    if scale is None or (isinstance(scale, Real | Tensor) and not isinstance(scale, bool)):
+        return group | {"lr_scale": group.get(SCALE_KEY)}
+    return group
 
 
 def _parse(group: Group) -> _core.Options:
     # Reading a rate from a device would wait for it. Back ends use that tensor where it is.
     on_device = isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu and lr.numel() == 1
-    return _core.Options(group | {"lr": 0.0} if on_device else group)
+    return _core.Options(settings_of(group | {"lr": 0.0} if on_device else group))
 
 
 def read_options(index: int, group: Group) -> _core.Options:
@@ -50,6 +92,21 @@ def read_options(index: int, group: Group) -> _core.Options:
         return _parse(group)
     except ValueError as error:
         raise ValueError(f"{group_label(index, group)}: {error}") from None
+
+
+def follow_cycled_momentum(group: Group, options: _core.Options) -> bool:
+    """PyTorch's cyclic schedulers write only `betas`. Returns whether `momentum` has changed.
+
+    Muon's momentum follows `betas[0]` in a group that they have marked, until the user sets another
+    value. `scheduled_momentum` is the last value that was not the user's.
+    """
+    momentum, scheduled = options.momentum, group.get("scheduled_momentum")
+    if "max_momentum" not in group:
+        group["scheduled_momentum"] = momentum
+    elif isinstance(scheduled, float) and momentum == scheduled != options.betas[0]:
+        group["momentum"] = group["scheduled_momentum"] = options.betas[0]
+        return True
+    return False
 
 
 def at_rest(group: Group) -> Group:
@@ -62,7 +119,10 @@ def at_rest(group: Group) -> Group:
 def build_group(index: int, given: Group, defaults: Group) -> Group:
     """A complete and checked group. `given` is not changed."""
     if not isinstance(given, dict) or "params" not in given:
-        raise TypeError(f"group {index} must be a dict with 'params' and 'algorithm'")
+        raise TypeError(
+            f"group {index} must be a dict with 'params' and 'algorithm'; or let "
+            "MuonAdamW.from_model(model) route the parameters"
+        )
     label = group_label(index, given)
     if "algorithm" not in given:
         raise ValueError(
@@ -72,11 +132,13 @@ def build_group(index: int, given: Group, defaults: Group) -> Group:
     if mistakes := [text for key in given if (text := _core.Options.mistaken_name(str(key)))]:
         raise ValueError(f"{label}: {'; '.join(mistakes)}")
 
-    group: Group = (
-        dict.fromkeys(_core.COUNTERS, 0) | defaults | given | _read_params(label, given["params"])
-    )
+    group = with_plain_values(given | _read_params(label, given["params"]))
+    group = dict.fromkeys(_core.COUNTERS, 0) | defaults | group
+    move_scale_name(group)
     group[_core.FORMAT_KEY] = _core.FORMAT_VERSION
     options = read_options(index, group)
+    if options.algorithm == "muon":
+        group.setdefault("scheduled_momentum", options.momentum)
     for position, parameter in enumerate(group["params"]):
         try:
             check_parameter(parameter, options)
@@ -85,18 +147,6 @@ def build_group(index: int, given: Group, defaults: Group) -> Group:
         # `from_pretrained` maps its file into memory, and some files put tensors at odd addresses.
         if on_host(parameter) and parameter.data_ptr() % parameter.element_size():
             parameter.data = parameter.data.clone()
-    return suit_schedulers(group)
-
-
-class ScaleName(str):
-    """A value of `lr_scale`. timm's schedulers multiply the rate by a group entry of that name."""
-
-    def __rmul__(self, rate: Any) -> Any:
-        return rate
-
-
-def suit_schedulers(group: Group) -> Group:
-    group["lr_scale"] = ScaleName(group["lr_scale"])
     return group
 
 
@@ -128,7 +178,7 @@ def check_parameter(parameter: object, options: _core.Options) -> None:
         )
     if _core.may_overlap_itself(parameter.shape, parameter.stride()):
         raise ValueError("its elements share memory, as after expand(); use a clone of it")
-    options.state_entries(parameter.shape)
+    schema(parameter, options)
 
 
 def check_distinct(groups: list[Group]) -> None:

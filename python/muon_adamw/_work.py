@@ -5,16 +5,22 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import repeat
 from operator import contains
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _core
-from ._groups import Group, check_parameter, parameter_label, read_options
+from ._groups import (
+    Group,
+    check_parameter,
+    follow_cycled_momentum,
+    move_scale_name,
+    parameter_label,
+    read_options,
+)
+from ._state import Schema, State, completed, dtype_of, schema
 from ._tensors import on_host, owns_memory, storage_fault, widened
-
-State = dict[str, Any]
 
 
 class Movement(NamedTuple):
@@ -80,7 +86,7 @@ class Work:
 
     @cached_property
     def state_names(self) -> list[str]:
-        return list(_entries(self, 0))
+        return [entry.name for entry in _entries(self, 0)]
 
     @cached_property
     def irregular(self) -> list[int]:
@@ -112,6 +118,9 @@ class Work:
 def gather(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Work]:
     for index, group in enumerate(groups):
         options = read_options(index, group)
+        move_scale_name(group)
+        if options.algorithm == "muon" and follow_cycled_momentum(group, options):
+            options = read_options(index, group)
         for params, grads in _core.sort_active(group["params"]):
             work = Work(
                 index, group, options, params, grads, list(map(state.get, params, repeat({})))
@@ -131,20 +140,14 @@ def _refuse_sparse_gradients(work: Work, suspects: Iterable[int]) -> None:
             ) from None
 
 
-def _entries(work: Work, at: int) -> dict[str, list[int]]:
-    """The shape of each state tensor of a parameter, which users may have changed meanwhile."""
+def _entries(work: Work, at: int) -> Schema:
+    """The state of a parameter, which users may have changed meanwhile."""
     parameter = work.params[at]
     try:
         check_parameter(parameter, work.options)
     except ValueError as error:
         raise ValueError(f"{work.label(at)}: {error}") from None
-    return state_shapes(parameter, work.options)
-
-
-def state_shapes(parameter: Tensor, options: _core.Options) -> dict[str, list[int]]:
-    shapes = dict(options.state_entries(parameter.shape))
-    has_master = parameter.dtype != widened(parameter.dtype)
-    return shapes | {_core.MASTER: list(parameter.shape)} if has_master else shapes
+    return schema(parameter, work.options)
 
 
 def _complete_states(work: Work) -> None:
@@ -155,27 +158,6 @@ def _complete_states(work: Work) -> None:
         if not all(name in state for name in names):
             work.states[at] = completed(state, work.params[at], _entries(work, at))
             work.has_new_state = True
-
-
-def completed(state: State, parameter: Tensor, shapes: dict[str, list[int]]) -> State:
-    """A copy of the state, with initial values for all that it lacks."""
-    added = {n: new_state(parameter, n, shapes[n]).zero_() for n in shapes if n not in state}
-    if _core.MASTER in added:
-        added[_core.MASTER].copy_(parameter.detach())
-    return state | added
-
-
-def new_state(parameter: Tensor, name: str, shape: list[int]) -> Tensor:
-    """Uninitialised state of the type, device and layout that a step expects."""
-    dtype = _state_dtype(parameter, name)
-    with torch.inference_mode(False):  # Later steps could not write to an inference tensor.
-        if name in ("step", _core.ROW_MOMENT):
-            return torch.empty(shape, dtype=dtype, device=parameter.device)
-        return torch.empty_like(parameter, dtype=dtype)
-
-
-def _state_dtype(parameter: Tensor, name: str) -> torch.dtype:
-    return torch.float32 if name == "step" else widened(parameter.dtype)
 
 
 def check_tensors(work: Work) -> None:
@@ -192,8 +174,9 @@ def check_tensors(work: Work) -> None:
                 f"{work.label(at)}: its gradient is {_describe(grad)}, but the parameter is "
                 f"{_describe(p)}; compute the gradient anew"
             )
-        for name, sizes in _entries(work, at).items():
-            found, dtype = state[name], _state_dtype(p, name)
+        for entry in _entries(work, at):
+            name, sizes = entry.name, entry.shape
+            found, dtype = state[name], dtype_of(p, entry)
             if not (
                 isinstance(found, Tensor)
                 and found.layout is torch.strided

@@ -65,7 +65,7 @@ def test_decay_can_be_changed_both_ways_and_later_entries_win():
         "stack": "adamw_decay",
     }
     routing = route(build(), overrides=overrides)
-    assert group_of(routing, "blocks.0.0.weight")["name"] == "muon_no_decay"
+    assert group_of(routing, "blocks.0.0.weight")["logical_group"] == "muon_no_decay"
     assert (group_of(routing, "head.bias")["weight_decay"], routing["head.bias"].decay) == (
         0.3,
         True,
@@ -117,5 +117,6 @@ def test_every_trainable_parameter_is_in_one_group(overrides, frozen):
     )
     assert all(group["params"] for group in groups)
     assert all(
-        (group.get("weight_decay") == 0) == group["name"].endswith("no_decay") for group in groups
+        (group.get("weight_decay") == 0) == group["logical_group"].endswith("no_decay")
+        for group in groups
     )

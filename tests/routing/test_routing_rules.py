@@ -31,7 +31,7 @@ def test_worked_example_of_the_totals():
     )
     routing = route(model)
     assert routing.numel == {"muon": 32, "adamw": 52}
-    assert [g["name"] for g in routing.param_groups] == [
+    assert [g["logical_group"] for g in routing.param_groups] == [
         "muon_decay",
         "adamw_decay",
         "adamw_no_decay",

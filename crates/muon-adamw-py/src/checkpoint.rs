@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::errors::exception;
-use crate::options::{PyOptions, is_read_by_options};
+use crate::options::{PyOptions, is_option};
 use crate::values::settings;
 
 type Live<'py> = (Bound<'py, PyOptions>, Vec<(Option<String>, Vec<usize>)>);
@@ -21,7 +21,7 @@ pub fn check_checkpoint(
     keep_execution_options: bool,
 ) -> PyResult<Vec<Vec<&'static str>>> {
     let is_checked = |key: &str| {
-        is_read_by_options(key) || key == checkpoint::FORMAT_KEY || state::COUNTERS.contains(&key)
+        is_option(key) || key == checkpoint::FORMAT_KEY || state::COUNTERS.contains(&key)
     };
     let live_group = |(options, parameters): Live<'_>| LiveGroup {
         options: options.get().0.clone(),

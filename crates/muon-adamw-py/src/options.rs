@@ -20,8 +20,8 @@ pub fn dtype(name: &str) -> PyResult<Dtype> {
     Dtype::from_name(name).ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
 }
 
-pub fn is_read_by_options(key: &str) -> bool {
-    Options::NAMES.contains(&key) || key == options::CYCLE_MARK
+pub fn is_option(key: &str) -> bool {
+    Options::NAMES.contains(&key)
 }
 
 #[pyclass(frozen, name = "Options", module = "muon_adamw._core")]
@@ -31,7 +31,7 @@ pub struct PyOptions(pub Options);
 impl PyOptions {
     #[new]
     fn new(group: &Bound<'_, PyDict>) -> PyResult<Self> {
-        Options::from_settings(&settings(group, is_read_by_options)?).map(Self).map_err(exception)
+        Options::from_settings(&settings(group, is_option)?).map(Self).map_err(exception)
     }
 
     fn __getattr__<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -51,11 +51,6 @@ impl PyOptions {
 
     fn gradient_limit(&self, parameter: &str) -> PyResult<f64> {
         Ok(self.0.gradient_limit(dtype(parameter)?))
-    }
-
-    fn state_entries(&self, shape: Vec<usize>) -> PyResult<Vec<(&'static str, Vec<usize>)>> {
-        let entries = state::schema(&self.0, &shape, Dtype::Float32).map_err(exception)?;
-        Ok(entries.into_iter().map(|entry| (entry.name, entry.shape)).collect())
     }
 
     fn state_schema(&self, shape: Vec<usize>, dtype_name: &str) -> PyResult<Vec<StateEntry>> {

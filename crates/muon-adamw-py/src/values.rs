@@ -3,7 +3,7 @@
 use muon_adamw::options::{Settings, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PySequence, PyString, PyTuple};
 
 /// A table of coefficients is the deepest option. The limit also stops a list that holds itself.
 const DEEPEST: usize = 2;
@@ -21,7 +21,7 @@ fn convert(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
         if let Ok(number) = object.extract() {
             return Ok(Value::Int(number));
         }
-    } else if object.is_instance_of::<PyTuple>() || object.is_instance_of::<PyList>() {
+    } else if object.cast::<PySequence>().is_ok() && !object.is_instance_of::<PyBytes>() {
         if depth < DEEPEST {
             let items = object.try_iter()?.map(|item| convert(&item?, depth + 1));
             return items.collect::<PyResult<_>>().map(Value::List);

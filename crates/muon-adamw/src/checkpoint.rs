@@ -9,7 +9,7 @@ use crate::{Error, Result, state};
 /// The group entry that holds [`FORMAT_VERSION`]. It also marks a checkpoint as ours.
 pub const FORMAT_KEY: &str = "muon_adamw_format";
 /// The version of the checkpoint format that this release writes.
-pub const FORMAT_VERSION: usize = 1;
+pub const FORMAT_VERSION: usize = 2;
 
 /// Options that give the state its meaning.
 pub(crate) const STRUCTURE: [&str; 5] =
@@ -79,10 +79,10 @@ pub fn check(
 fn whole_fault(live: &[LiveGroup], saved: &[SavedGroup]) -> Option<String> {
     for group in saved {
         match group.settings.get(FORMAT_KEY) {
-            Some(version) if *version == FORMAT_VERSION.to_value() => {}
+            Some(version) if (1..=FORMAT_VERSION).any(|known| *version == known.to_value()) => {}
             Some(version) => {
                 return Some(format!(
-                    "it has format {version}, and this release reads format {FORMAT_VERSION}; \
+                    "it has format {version}, and this release reads formats 1 to {FORMAT_VERSION}; \
                      upgrade muon-adamw"
                 ));
             }

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from .. import _core
 from .._groups import Group, parameter_label, read_options
-from .._tensors import widened
-from .._work import State, completed, new_state
+from .._state import Schema, State, completed, empty_state, schema
 from .._wrappers import unwrap_optimizer
 from . import readers
 from .differences import Difference, find_differences
@@ -60,17 +59,19 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
             name = names[position] if names else parameter_label(index, group, position)
             entry = old.pop(parameter, None)
             found = _differences(entry, group)
-            shapes = dict(options.state_entries(parameter.shape))
+            wanted = schema(parameter, options)
             if entry is None or not entry.state:
                 adoption.untouched.append(name)
             elif entry.algorithm != group["algorithm"]:
                 adoption.reset.append(name)
                 adam_for_muon += [name] * (entry.algorithm == "adamw")
                 # A master weight survives, and a checkpoint with part of a state would be refused.
-                master = _copy(entry, {}, name)
-                states[parameter] = master and completed(master, parameter, shapes)
+                master = _copy(
+                    entry, [each for each in wanted if each.initial == "parameter"], name
+                )
+                states[parameter] = master and completed(master, parameter, wanted)
             else:
-                states[parameter] = _copy(entry, shapes, name)
+                states[parameter] = _copy(entry, wanted, name)
                 if entry.algorithm == "muon" and entry.averaged:
                     _sum_momentum(states[parameter], entry, name)
                     adoption.converted.append(name)
@@ -135,21 +136,19 @@ def _differences(entry: OldEntry | None, group: Group) -> list[Difference]:
     return [Difference(text, warns=entry.algorithm == "muon")]
 
 
-def _copy(entry: OldEntry, shapes: dict[str, list[int]], label: str) -> State:
-    """Copies of the old entries of these names, as a step expects them. It adds what is missing."""
-    parameter = entry.parameter
-    if parameter.dtype != widened(parameter.dtype):
-        shapes = shapes | {_core.MASTER: list(parameter.shape)}
+def _copy(entry: OldEntry, wanted: Schema, label: str) -> State:
+    """Copies of the old state tensors that are wanted, as a step expects them."""
     state: State = {}
-    for name, shape in shapes.items():
+    for each in wanted:
+        name, shape = each.name, each.shape
         # Our step cannot recover the largest moment of the past, but the present one bounds it.
         value = entry.state.get(name, entry.state.get(name.removeprefix("max_")))
-        if value is None and name in (_core.MASTER, _core.ROW_MOMENT):
+        if value is None and not each.essential:
             continue
         value = None if value is None else torch.as_tensor(value)
         if value is None or list(value.shape) != shape:
             raise ValueError(f"{label}: the old optimizer has no {name} of shape {tuple(shape)}")
-        state[name] = new_state(parameter, name, shape).copy_(value)
+        state[name] = empty_state(entry.parameter, each).copy_(value)
     return state
 
 

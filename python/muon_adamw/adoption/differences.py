@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from .. import _core
-from .._groups import Group
+from .._groups import Group, settings_of
 from .readers import OldEntry, with_margin
 
 # The user sets these by hand, and schedules move them: a difference is listed, but is no warning.
@@ -29,6 +29,7 @@ class Difference(NamedTuple):
 
 
 def find_differences(entry: OldEntry, group: Group) -> Iterator[Difference]:
+    group = settings_of(group)
     for feature in entry.unmatched:
         yield Difference(f"the old optimizer {feature}", warns=True)
     for name in (*_ALGORITHM_OPTIONS, *_TUNED_OPTIONS):

@@ -1,16 +1,8 @@
-"""What checkpoints need under sharding and under `torch.distributed.checkpoint`."""
-
-import traceback
+"""Fills sharded state from a checkpoint."""
 
 from torch import Tensor
 
 from .dtensors import is_dtensor, local
-
-
-def is_called_by_distributed_checkpoint() -> bool:
-    """That library offers an optimizer no hook, so only the call stack shows that it is asking."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return any(str(name).startswith("torch.distributed.checkpoint.") for name in modules)
 
 
 def copy_state(target: Tensor, saved: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 from .. import _core, _nonfinite
 from .._groups import Group
 from .._masters import Masters
+from .._state import State
 from .._step import Step, resting_movements
 from .._tensors import FLOATS, NAMES
-from .._work import Movement, State, Work, gather
+from .._work import Movement, Work, gather
 from . import shards
 from .agreement import Agreement
 from .cluster import Cluster, has_dtensors

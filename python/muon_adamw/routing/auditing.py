@@ -2,15 +2,19 @@
 
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 from .. import _core
+from .._wrappers import unwrap_optimizer
+from .models import ModelsLike, as_module
+from .overrides import find_excluded
 from .tree import read_tree
 
 
-def audit(model: nn.Module, optimizer: Optimizer) -> list[str]:
+def audit(model: ModelsLike, optimizer: Optimizer) -> list[str]:
     """Check that `optimizer`, ours or any other, trains every trainable parameter once.
+
+    Parameters that the `overrides` of `from_model` exclude are not missing.
 
     Returns:
         Notes on what is allowed but may be a surprise: frozen parameters, an idle Muon side.
@@ -22,8 +26,14 @@ def audit(model: nn.Module, optimizer: Optimizer) -> list[str]:
     groups = getattr(optimizer, "param_groups", None)
     if groups is None:
         raise TypeError(f"audit needs a PyTorch optimizer, not a {type(optimizer).__name__}")
-    with read_tree(model) as tree:
-        uses = [(id(use.parameter), use.name, use.parameter.requires_grad) for use in tree.uses]
+    with read_tree(as_module(model)) as tree:
+        excluded = find_excluded(tree, getattr(unwrap_optimizer(optimizer), "overrides", None))
+        excluded -= {id(parameter) for group in groups for parameter in group["params"]}
+        uses = [
+            (id(p), use.name, p.requires_grad)
+            for use in tree.uses
+            if id(p := use.parameter) not in excluded
+        ]
         held = [(_side(group), "tied_names" in group, routed_names(group)) for group in groups]
     return _core.audit(uses, held)
 

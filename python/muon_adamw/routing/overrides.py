@@ -2,8 +2,12 @@
 
 import difflib
 import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Mapping
-from fnmatch import translate
+from fnmatch import fnmatchcase
+from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +19,10 @@ from .tree import Tree, Use
 Overrides = Mapping[Any, str | Mapping[str, Any]]
 
 GEOMETRY_OPTIONS = ("muon_shape", "muon_split_sizes", "muon_transposed", "muon_interleaved")
-_SHORTHANDS = ("muon", "adamw", "muon_decay", "muon_no_decay", "adamw_decay", "adamw_no_decay")
-_RESERVED = ("params", "param_names", "tied_names", "name")
+LOGICAL_GROUPS = ("muon_decay", "muon_no_decay", "adamw_decay", "adamw_no_decay")
+EXCLUDE = "exclude"
+_SHORTHANDS = ("muon", "adamw", *LOGICAL_GROUPS, EXCLUDE)
+_RESERVED = ("params", "param_names", "tied_names", "name", "logical_group", "routing_version")
 
 
 class Override(NamedTuple):
@@ -29,33 +35,75 @@ class Override(NamedTuple):
     options: dict[str, Any]
 
 
-def resolve(tree: Tree, overrides: Overrides | None) -> list[Override]:
+def resolve(tree: Tree, overrides: Overrides | None, must_match: bool = True) -> list[Override]:
     if overrides is None:
         return []
     if not isinstance(overrides, Mapping):
         raise TypeError(f"overrides is a mapping such as {{'*.proj': 'muon'}}, not {overrides!r}")
-    matches = [(key, _matches(tree, key), value) for key, value in overrides.items()]
-    if unmatched := [_explain_no_match(tree, key) for key, uses, _ in matches if not uses]:
-        raise RoutingError("\n".join(unmatched))
+    matcher = _Matcher(tree)
+    matches = [(key, matcher.find(key), value) for key, value in overrides.items()]
+    if unmatched := [key for key, uses, _ in matches if must_match and not uses]:
+        raise RoutingError("\n".join(_explain_no_match(tree, key) for key in unmatched[:10]))
     return [_parse(key, [id(u.parameter) for u in uses], value) for key, uses, value in matches]
 
 
-def _matches(tree: Tree, key: object) -> list[Use]:
-    if isinstance(key, str):
-        fits = re.compile(translate(key)).match
-        return [u for u in tree.uses if fits(u.name) or fits(u.wrapped_name) or u.name == key]
-    if isinstance(key, torch.Tensor):
-        return [use for use in tree.uses if use.parameter is key]
-    if isinstance(key, nn.Module):
-        chosen = set(tree.nodes_of.get(id(key), ()))
-    elif isinstance(key, type) and issubclass(key, nn.Module):
-        modules = tree.model.modules()
-        chosen = {n for m in modules if isinstance(m, key) for n in tree.nodes_of.get(id(m), ())}
-    else:
-        raise TypeError(
-            f"a key of overrides is a glob, a module type, a module or a parameter, not {key!r}"
-        )
-    return [use for use in tree.uses if not chosen.isdisjoint(use.node.lineage())]
+def algorithms_asked(overrides: list[Override]) -> dict[int, str]:
+    """By each parameter's identity: "muon", "adamw" or "exclude", if an override says."""
+    asked: dict[int, str] = {}
+    for override in overrides:
+        if algorithm := override.algorithm or (override.geometry and "muon"):
+            asked.update(dict.fromkeys(override.ids, algorithm))
+    return asked
+
+
+def find_excluded(tree: Tree, overrides: Overrides | None) -> set[int]:
+    """The parameters that are left out, of a model that may have changed since routing."""
+    asked = algorithms_asked(resolve(tree, overrides, must_match=False))
+    return {key for key, algorithm in asked.items() if algorithm == EXCLUDE}
+
+
+class _Matcher:
+    """Finds what a key matches without a look at every parameter, since each may have a key."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+
+    @cached_property
+    def _by_identity(self) -> dict[int, list[Use]]:
+        uses = defaultdict(list)
+        for use in self._tree.uses:
+            uses[id(use.parameter)].append(use)
+        return uses
+
+    @cached_property
+    def _by_name(self) -> list[tuple[str, Use]]:
+        pairs = [(name, use) for use in self._tree.uses for name in {use.name, use.wrapped_name}]
+        return sorted(pairs, key=itemgetter(0))
+
+    def find(self, key: object) -> list[Use]:
+        if isinstance(key, str):
+            return self._named(key)
+        if isinstance(key, torch.Tensor):
+            return self._by_identity[id(key)]
+        if isinstance(key, nn.Module):
+            modules = [key]
+        elif isinstance(key, type) and issubclass(key, nn.Module):
+            modules = [module for module in self._tree.model.modules() if isinstance(module, key)]
+        else:
+            raise TypeError(
+                f"a key of overrides is a glob, a module type, a module or a parameter, not {key!r}"
+            )
+        nodes = [node for module in modules for node in self._tree.nodes_of.get(id(module), ())]
+        for node in nodes:  # It grows by the descendants.
+            nodes += node.children.values()
+        return [use for node in nodes for use in node.uses]
+
+    def _named(self, glob: str) -> list[Use]:
+        prefix = re.split(r"[*?\[]", glob, maxsplit=1)[0]
+        start = bisect_left(self._by_name, prefix, key=itemgetter(0))
+        end = bisect_right(self._by_name, prefix, start, key=lambda pair: pair[0][: len(prefix)])
+        named = self._by_name[start:end]
+        return [use for name, use in named if name == glob or fnmatchcase(name, glob)]
 
 
 def _describe(key: object) -> str:

@@ -1,6 +1,7 @@
 """`route`, and the `Routing` that it returns."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -11,34 +12,41 @@ from .. import _core
 from .._core import Route
 from . import table
 from .boundaries import mark_boundaries
-from .overrides import Override, Overrides, resolve
+from .models import ModelsLike, as_module
+from .overrides import EXCLUDE, LOGICAL_GROUPS, Override, Overrides, algorithms_asked, resolve
 from .roles import apply_rules, role_of
 from .tree import read_tree
 
+ROUTING_VERSION = 2
+"""Raise it whenever a rule changes where some parameter goes, so that older checkpoints load."""
+
 
 def route(
-    model: nn.Module, *, overrides: Overrides | None = None, per_head: bool = False
+    model: ModelsLike, *, overrides: Overrides | None = None, per_head: bool = False
 ) -> "Routing":
     """Give every trainable parameter of `model` to Muon or to AdamW, with a reason.
 
     Args:
-        model: Any module. Only its structure is read, so it may be on the meta device.
+        model: Any module, or a list or dict of modules and parameters. Only its structure is
+            read, so it may be on the meta device.
         overrides: Maps a glob, a module type, a module or a parameter to `"muon"`, `"adamw"`, a
-            group name such as `"adamw_no_decay"`, or a dict of group options. Later entries win.
+            group name such as `"adamw_no_decay"`, `"exclude"`, or a dict of group options. Later
+            entries win.
         per_head: Treat each attention head's query, key and value rows as matrices of their own.
 
     Raises:
         RoutingError: An override matches nothing, a layout does not fit its weight, or there is
             nothing to train.
     """
-    with read_tree(model) as tree:
+    with read_tree(as_module(model)) as tree:
         apply_rules(tree)
         mark_boundaries(tree)
         resolved = resolve(tree, overrides)
+        asked = algorithms_asked(resolved)
         described = [
             (id(p), use.name, p.shape, role_of(use), use.node.layouts.get(use.attribute))
             for use in tree.uses
-            if (p := use.parameter).requires_grad
+            if (p := use.parameter).requires_grad and asked.get(id(p)) != EXCLUDE
         ]
         parameters = {use.name: use.parameter for use in tree.uses}
         parameters = {use.wrapped_name: use.parameter for use in tree.uses} | parameters
@@ -50,6 +58,20 @@ def route(
             stacklevel=2,
         )
     return routing
+
+
+def name_groups(groups: list[dict[str, Any]]) -> None:
+    """Name each routed group after its logical group, with its index if that name repeats."""
+
+    def is_ours(group: dict[str, Any]) -> bool:
+        name = str(group.get("name", LOGICAL_GROUPS[0]))
+        return "logical_group" in group and name.rstrip(".0123456789") in LOGICAL_GROUPS
+
+    uses = Counter(str(g["logical_group"] if is_ours(g) else g.get("name")) for g in groups)
+    for index, group in enumerate(groups):
+        if is_ours(group):
+            name = str(group["logical_group"])
+            group["name"] = name if uses[name] == 1 else f"{name}.{index}"
 
 
 class Routing(Mapping[str, Route]):
@@ -87,9 +109,10 @@ class Routing(Mapping[str, Route]):
     def param_groups(self) -> list[dict[str, Any]]:
         """The groups for `MuonAdamW`: one for each logical group, geometry and set of options."""
         groups = []
-        for name, geometry, applied, members in self._decisions.groups():
+        for logical_group, geometry, applied, members in self._decisions.groups():
             routes = [self._routes[index] for index in members]
-            group = {"name": name, "algorithm": routes[0].algorithm, **geometry}
+            group = {"logical_group": logical_group, "algorithm": routes[0].algorithm, **geometry}
+            group["routing_version"] = ROUTING_VERSION
             for index in applied:
                 group.update(self._overrides[index].options)
             if not routes[0].decay:
@@ -100,7 +123,14 @@ class Routing(Mapping[str, Route]):
             group["params"] = [self._parameters[name] for name in group["param_names"]]
             group["tied_names"] = [names for route in routes if len(names := route.names) > 1]
             groups.append(group)
+        name_groups(groups)
         return groups
+
+    @cached_property
+    def overridden(self) -> dict[str, str]:
+        """What overrides ask for each parameter, by name: `"muon"`, `"adamw"` or `"exclude"`."""
+        asked = algorithms_asked(self._overrides)
+        return {name: asked[id(p)] for name, p in self._parameters.items() if id(p) in asked}
 
     @property
     def numel(self) -> dict[str, int]:

@@ -65,10 +65,6 @@ macro_rules! options {
     };
 }
 
-/// PyTorch's cyclic schedulers leave this key in a group, and cycle only `betas`. Muon's momentum
-/// then follows `betas[0]`.
-pub const CYCLE_MARK: &str = "max_momentum";
-
 const FLAG: &str = "True or False";
 const NOT_NEGATIVE: &str = "a finite number of at least 0";
 const LIMIT: &str = "a positive integer, or None";
@@ -163,9 +159,6 @@ impl Options {
         }
         if !settings.contains_key("algorithm") {
             faults.push("algorithm is missing: add algorithm='muon' or algorithm='adamw'".into());
-        }
-        if settings.contains_key(CYCLE_MARK) && fraction(&options.betas[0]) {
-            options.momentum = options.betas[0];
         }
         options.check_after(faults).map(|()| options)
     }

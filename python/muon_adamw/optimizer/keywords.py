@@ -12,7 +12,7 @@ class GroupOptions(TypedDict, total=False):
     master_weights: bool
     momentum: float
     nesterov: bool
-    lr_scale: Literal["match_rms_adamw", "original", "spectral", "none"]
+    lr_scale: Literal["match_rms_adamw", "original", "spectral", "none"] | float
     normuon_beta2: float | None
     cautious_decay: bool
     muon_shape: Sequence[int] | None

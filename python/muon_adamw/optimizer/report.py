@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from . import _adamw, backends
-from ._groups import Group, at_rest, read_options
-from ._tensors import widened
-from ._work import Movement
-from .distributed.dtensors import local
+from .. import _adamw, backends
+from .._groups import Group, at_rest, read_options
+from .._tensors import widened
+from .._work import Movement
+from ..distributed.dtensors import local
 
 
 @dataclass(frozen=True)

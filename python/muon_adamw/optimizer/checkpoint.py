@@ -1,0 +1,159 @@
+"""Checks a checkpoint against an optimizer, and readies it for loading."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from .._groups import SCALE_KEY, Group, at_rest, read_options, settings_of
+from .._state import State, empty_state, fits, schema
+from .._tensors import FLOATS, owns_memory, storage_fault
+from ..distributed.checkpoints import copy_state
+from ..routing.result import name_groups
+from .from_model import Request
+from .migration import Regrouping, regroup_as_saved, upgrade_group
+
+
+class Load(NamedTuple):
+    groups: list[Group]
+    state: dict[Tensor, State]
+    regrouping: Regrouping | None
+
+
+def prepare(
+    groups: list[Group],
+    checkpoint: Any,
+    request: Request,
+    keep_execution_options: bool,
+    live_states: Sequence[Mapping[Tensor, State]],
+) -> Load:
+    """The groups and state to install. `live_states` are those of other optimizers."""
+    try:
+        saved_groups = [upgrade_group(deepcopy(dict(g))) for g in checkpoint["param_groups"]]
+        saved_state = {key: _with_tensor_step(each) for key, each in checkpoint["state"].items()}
+        saved = [(_saved_settings(g), _describe_saved(g, saved_state)) for g in saved_groups]
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(
+            "this is not a whole MuonAdamW checkpoint; pass what state_dict() returned. For "
+            "another optimizer's, load it there and call adopt_state(that_optimizer)"
+        ) from error
+    if regrouping := regroup_as_saved(groups, saved_groups, request):
+        groups = regrouping.groups
+    live = [(read_options(at, at_rest(g)), _describe_live(g)) for at, g in enumerate(groups)]
+    kept = _core.check_checkpoint(live, saved, keep_execution_options)
+    _refuse_unclaimed_state(saved_groups, saved_state)
+
+    in_use = {
+        _address(t) for state in live_states for each in state.values() for t in each.values()
+    }
+    merged, state = [], {}
+    for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
+        labels = {key: ours[key] for key in ("name", "param_names") if key in ours}
+        keys = [SCALE_KEY if name == "lr_scale" else name for name in kept[index]]
+        keys += {"params", "routing_version"} & ours.keys()
+        group = labels | theirs | {key: ours[key] for key in keys}
+        options = read_options(index, at_rest(group))
+        group["ns_dtype"], group[_core.FORMAT_KEY] = FLOATS[options.ns_dtype], _core.FORMAT_VERSION
+        if options.algorithm == "muon":
+            group.setdefault("scheduled_momentum", options.momentum)
+        merged.append(group)
+        for parameter, key in zip(ours["params"], theirs["params"], strict=True):
+            if entries := saved_state.get(key):
+                state[parameter] = _conform(parameter, entries, options, in_use)
+    name_groups(merged)
+    return Load(merged, state, regrouping)
+
+
+def copy_borrowed_state(state: Mapping[Tensor, State]) -> None:
+    """Call it before a step writes to loaded state, so that the checkpoint stays as it was.
+
+    By now the checkpoint is usually gone, so this needs room for only one tensor at a time.
+    """
+    with torch.inference_mode(False):
+        for entries in state.values():
+            for name, value in entries.items():
+                entries[name] = value.clone() if isinstance(value, Tensor) else value
+
+
+def _with_tensor_step(state: Any) -> Any:
+    step = state.get("step") if isinstance(state, Mapping) else None
+    is_count = isinstance(step, Real) and float(step) >= 0 and float(step).is_integer()
+    return {**state, "step": torch.tensor(float(state["step"]))} if is_count else state
+
+
+def _saved_settings(group: Group) -> Group:
+    settings = settings_of(at_rest(group))
+    return {key: value for key, value in settings.items() if key != "lr_scale" or value is not None}
+
+
+def _refuse_unclaimed_state(groups: list[Group], state: Mapping[Any, State]) -> None:
+    listed = {key for group in groups for key in group["params"]}
+    # Tools that flatten a checkpoint turn the keys of its state into strings.
+    if unclaimed := [key for key, entries in state.items() if entries and key not in listed]:
+        raise ValueError(
+            f"the checkpoint has state under the key {unclaimed[0]!r}, which none of its groups "
+            "lists, and nothing was changed; make the keys of 'state' those in each group's "
+            "'params', or remove that entry"
+        )
+
+
+def _names(group: Group) -> Sequence[str | None]:
+    names = group.get("param_names") or ()
+    if len(names) > len(group["params"]):  # One rank's part of a ZeroRedundancyOptimizer.
+        names = ()
+    return [str(name) for name in names] or [None] * len(group["params"])
+
+
+def _describe_live(group: Group) -> list[tuple[str | None, Sequence[int]]]:
+    return [(name, p.shape) for name, p in zip(_names(group), group["params"], strict=True)]
+
+
+def _describe_saved(
+    group: Group, state: Mapping[Any, State]
+) -> list[tuple[str | None, dict[str, Sequence[int] | None]]]:
+    def shape(value: object) -> Sequence[int] | None:
+        usable = isinstance(value, Tensor) and not (storage_fault(value) or value.is_meta)
+        return value.shape if usable and isinstance(value, Tensor) else None
+
+    return [
+        (name, {str(entry): shape(value) for entry, value in state.get(key, {}).items()})
+        for name, key in zip(_names(group), group["params"], strict=True)
+    ]
+
+
+def _address(value: object) -> int | None:
+    is_plain = isinstance(value, Tensor) and owns_memory(type(value)) and not storage_fault(value)
+    return value.untyped_storage().data_ptr() if is_plain and isinstance(value, Tensor) else None
+
+
+def _conform(
+    parameter: Tensor, saved: State, options: _core.Options, in_use: set[int | None]
+) -> State:
+    """State on the parameter's device and in its layout. It never passes through half precision.
+
+    A tensor that fits already is borrowed until the next step, unless another optimizer has it.
+    """
+    entries = {entry.name: entry for entry in schema(parameter, options)}
+    state = {}
+    for name, value in saved.items():
+        if name not in _core.STATE_NAMES:
+            state[name] = deepcopy(value)
+        elif entry := entries.get(name):
+            if value.is_complex() != (
+                parameter.is_complex() and entry.sharding == "like_parameter"
+            ):
+                raise ValueError(
+                    f"the checkpoint's {name} is {value.dtype}, but its parameter is "
+                    f"{parameter.dtype}, and nothing was changed; load the checkpoint that belongs "
+                    "to this model"
+                )
+            address = _address(value)
+            if address and address not in in_use and fits(value, parameter, entry):
+                state[name] = value.detach()
+            else:
+                state[name] = copy_state(empty_state(parameter, entry), value.detach())
+    return state

@@ -1,0 +1,132 @@
+"""What `torch.distributed.checkpoint` needs of an optimizer, and a reader for its folders."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import _core
+from .._groups import SCALE_KEY, Group, at_rest, read_options
+from .._state import completed, schema
+from ..distributed.cluster import is_running
+from ..routing.tree import read_tree
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_NEWER_THAN_FORMAT_1 = ("logical_group", "routing_version", "scheduled_momentum", "lr_scale")
+
+
+def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None:
+    """That library needs state for every trainable parameter, and cannot gather a dtype.
+
+    It also refuses a folder that lacks any of our keys. So the entries that format 1 did not have
+    travel inside one that it had, except in the flattened layout, which needs the live keys.
+    """
+    state = checkpoint["state"]
+    for index, (group, saved) in enumerate(zip(groups, checkpoint["param_groups"], strict=True)):
+        group_options = read_options(index, at_rest(group))
+        saved["ns_dtype"] = group_options.ns_dtype
+        if not options.flatten_optimizer_state_dict:
+            newer = tuple((key, saved.pop(key)) for key in _NEWER_THAN_FORMAT_1 if key in saved)
+            saved[_core.FORMAT_KEY] = (saved[_core.FORMAT_KEY], newer)
+            saved["lr_scale"] = group_options.lr_scale
+            del saved[SCALE_KEY]
+        for p, key in zip(group["params"], saved["params"], strict=True):
+            if p.requires_grad:
+                state[key] = completed(state.get(key, {}), p, schema(p, group_options))
+
+
+def read(
+    optimizer: Optimizer,
+    model: nn.Module,
+    folder: str | PathLike[str],
+    key: str,
+    process_group: ProcessGroup | None,
+) -> dict[str, Any]:
+    """The folder's entry `key` as a `state_dict`, with state that is sharded like the model."""
+    # That package takes a second to import.
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    with read_tree(model) as tree:
+        parameters = {use.name: use.parameter for use in tree.uses}
+    metadata = FileSystemReader(folder).read_metadata()
+    paths = {
+        name: path
+        for name, whole in (metadata.planner_data or {}).items()
+        if (path := _path_below(key, whole)) and name in metadata.state_dict_metadata
+    }
+    if not paths:
+        found = {
+            n.partition(".param_groups.")[0]
+            for n in metadata.state_dict_metadata
+            if ".param_groups." in n
+        }
+        raise ValueError(
+            f"{folder} has no optimizer under key={key!r}; pass one of {sorted(found)}"
+        )
+
+    values: dict[str, Any] = dict.fromkeys(paths)
+    for name, (section, member, *_) in paths.items():
+        stored = metadata.state_dict_metadata[name]
+        if isinstance(stored, TensorStorageMetadata):
+            like, dtype = (
+                parameters.get(member) if section == "state" else None,
+                stored.properties.dtype,
+            )
+            is_alike = like is not None and like.shape == stored.size
+            values[name] = (
+                torch.empty_like(like, dtype=dtype)
+                if like is not None and is_alike
+                else torch.empty(stored.size, dtype=dtype)
+            )
+    load(values, checkpoint_id=folder, process_group=process_group, no_dist=not is_running())
+
+    nested: dict[Any, Any] = {"state": {}, "param_groups": {}}
+    for name, (*parents, last) in paths.items():
+        holder = nested
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[last] = values[name]
+    groups = _list_groups(nested["param_groups"], optimizer, parameters)
+    numbers: dict[str, int] = defaultdict(lambda: len(numbers))
+    for group in groups:
+        group["params"] = [numbers[name] for name in group["params"]]
+    return {"state": {numbers[n]: s for n, s in nested["state"].items()}, "param_groups": groups}
+
+
+def _path_below(key: str, path: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """("state", a parameter's name, entry) or ("param_groups", its name or an index, entry)."""
+    for depth in range(len(path)):
+        if ".".join(map(str, path[:depth])) == key:
+            section, _, flattened = str(path[depth]).partition(".")
+            if section in ("state", "param_groups"):
+                return (
+                    section,
+                    *(flattened.rsplit(".", 1) if flattened else ()),
+                    *path[depth + 1 :],
+                )
+    return None
+
+
+def _list_groups(
+    saved: dict[Any, Group], optimizer: Optimizer, parameters: dict[str, nn.Parameter]
+) -> list[Group]:
+    """The flattened layout repeats each group under the name of every member."""
+    if all(isinstance(key, int) for key in saved):
+        return [saved[index] for index in sorted(saved)]
+    places = {id(p): at for at, group in enumerate(optimizer.param_groups) for p in group["params"]}
+    groups: dict[object, Group] = {}
+    for name, group in saved.items():
+        identity = next(iter(group.get("param_names", ())), places.get(id(parameters.get(name))))
+        members = groups.setdefault(identity, group | {"params": []})["params"]
+        if not (members and parameters.get(members[-1]) is parameters.get(name)):  # A tied name.
+            members.append(name)
+    return list(groups.values())

@@ -1,0 +1,146 @@
+"""Opens the checkpoints of earlier releases: older formats, and older routing rules."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .. import _core
+from .._groups import Group, move_scale_name
+from ..routing.overrides import GEOMETRY_OPTIONS, LOGICAL_GROUPS
+from ..routing.result import ROUTING_VERSION
+from .from_model import Request
+from .schedulers import Origin, base_lr
+
+_ROUTED_OPTIONS = ("logical_group", "algorithm", *GEOMETRY_OPTIONS)
+_MOST_NAMED = 12
+
+Places = dict[str, tuple[int, Tensor]]
+"""By name: the index of a routed parameter's group, and the parameter."""
+
+
+def upgrade_group(group: Group) -> Group:
+    """Gives a saved group the entries of today's format, in place."""
+    move_scale_name(group)
+    if isinstance(packed := group.get(_core.FORMAT_KEY), tuple):  # See `distributed_checkpoint`.
+        group[_core.FORMAT_KEY], entries = packed
+        group.update(entries)
+    if "tied_names" in group and "routing_version" not in group:
+        decay = "decay" if group.get("weight_decay") else "no_decay"
+        name, derived = str(group.get("name")), f"{group.get('algorithm')}_{decay}"
+        group.update(routing_version=1, logical_group=name if name in LOGICAL_GROUPS else derived)
+    return group
+
+
+class Regrouping(NamedTuple):
+    """The optimizer's parameters, grouped as a checkpoint has them."""
+
+    groups: list[Group]
+    origins: list[Origin]
+    specs: list[Group | None]
+    explanation: str
+
+
+def regroup_as_saved(live: list[Group], saved: list[Group], request: Request) -> Regrouping | None:
+    """None unless other routing rules may explain why the groups differ. It changes nothing."""
+    ours, theirs = (list(filter(_is_routed, groups)) for groups in (live, saved))
+    own_groups = [index for index, group in enumerate(live) if not _is_routed(group)]
+    if not _is_routed_by_other_rules(ours, theirs) or len(own_groups) != len(saved) - len(theirs):
+        return None
+    places: Places = {
+        name: (index, parameter)
+        for index, group in enumerate(live)
+        if _is_routed(group)
+        for name, parameter in zip(_names(group), group["params"], strict=True)
+    }
+    _check_adoptable(theirs, live, places, request)
+
+    groups, origins, live_specs = [], [], request.specs_of(live)
+    specs: list[Group | None] = []
+    for group in saved:
+        if not _is_routed(group):
+            origins.append(Origin(index := own_groups.pop(0)))
+            groups.append(live[index])
+            specs.append(None)
+            continue
+        holders, params = zip(*map(places.__getitem__, _names(group)), strict=True)
+        alike = [at for at in holders if _rule(live[at]) == _rule(group)]
+        index = (alike or holders)[0]
+        adopted = {key: group.get(key) for key in (*_ROUTED_OPTIONS, "routing_version")}
+        groups.append(live[index] | adopted | {"params": [*params], "param_names": _names(group)})
+        groups[-1]["master_weights"] = any(live[at]["master_weights"] for at in holders)
+        origins.append(Origin(index, base_lr(group) / (base_lr(live[index]) or 1)))
+        spec = live_specs[index]
+        specs.append(spec if alike or spec is None else adopted | {"lr": base_lr(group)})
+    return Regrouping(groups, origins, specs, _explain(theirs, live, places))
+
+
+def _is_routed(group: Group) -> bool:
+    return "routing_version" in group
+
+
+def _names(group: Group) -> list[str]:
+    return list(map(str, group.get("param_names") or ()))
+
+
+def _rule(group: Group) -> list[Any]:
+    return [tuple(v) if isinstance(v, list) else v for v in map(group.get, _ROUTED_OPTIONS)]
+
+
+def _is_routed_by_other_rules(ours: list[Group], theirs: list[Group]) -> bool:
+    versions = [group["routing_version"] for group in ours + theirs]
+    return (
+        bool(ours and theirs)
+        and all(type(version) is int and version <= ROUTING_VERSION for version in versions)
+        and min(versions) < ROUTING_VERSION
+        and all(map(_names, theirs))
+        and [(_rule(g), _names(g)) for g in ours] != [(_rule(g), _names(g)) for g in theirs]
+    )
+
+
+def _check_adoptable(
+    theirs: list[Group], live: list[Group], places: Places, request: Request
+) -> None:
+    """Refuses the differences that no rule can have caused."""
+
+    def refuse(problem: str, fix: str) -> ValueError:
+        return ValueError(f"{problem}, and nothing was changed; {fix}")
+
+    if any(isinstance(key, str) for group in theirs for key in group["params"]):
+        raise refuse(
+            "an earlier release routed this model differently, which set_state_dict cannot follow",
+            "call optimizer.load_distributed_checkpoint(model, folder)",
+        )
+    rebuild = "build the optimizer for the parameters that were trained"
+    missing = set(places)
+    for group in theirs:
+        for name in _names(group):
+            if name not in missing:
+                raise refuse(f"the checkpoint has {name!r}, which the optimizer lacks", rebuild)
+            missing.remove(name)
+            then, now = group.get("algorithm"), live[places[name][0]]["algorithm"]
+            if then != now == request.overridden.get(name):
+                raise refuse(
+                    f"{name!r} is on {then} in the checkpoint, but an override puts it on {now}",
+                    "load without that override, then pass it to reroute",
+                )
+    if missing:
+        raise refuse(f"the optimizer has {min(missing)!r}, which the checkpoint lacks", rebuild)
+
+
+def _explain(theirs: list[Group], live: list[Group], places: Places) -> str:
+    def describe(group: Group) -> str:
+        geometry = [f"{key}={value}" for key in GEOMETRY_OPTIONS if (value := group.get(key))]
+        return " ".join([str(group.get("logical_group")), *geometry])
+
+    lines = [
+        f"{name!r}: {describe(group)}, today {describe(today)}"
+        for group in theirs
+        for name in _names(group)
+        if _rule(today := live[places[name][0]]) != _rule(group)
+    ]
+    more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
+    heading = (
+        "The checkpoint was routed by other rules, and keeps its routing so that the run goes on "
+        "as it would have. Call optimizer.reroute(model) for today's."
+    )
+    return "\n  ".join([heading, *lines[:_MOST_NAMED], *more])

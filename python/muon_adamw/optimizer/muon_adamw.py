@@ -1,0 +1,363 @@
+"""The hybrid optimizer."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable
+from copy import copy
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from .. import _core, _groups, _nonfinite, adoption, compat
+from .._interrupts import deferred_interrupt
+from .._step import Step
+from .._work import Movement, gather
+from ..distributed.cluster import Cluster, is_running
+from ..distributed.step import SharedStep
+from ..routing import Routing, audit
+from ..routing.models import ModelsLike, as_module
+from ..routing.overrides import GEOMETRY_OPTIONS, Overrides
+from . import checkpoint, distributed_checkpoint
+from .from_model import Request
+from .lr_ratio import LearningRateRatio
+from .report import Report, describe_group
+from .reroute import reroute
+from .schedulers import follow_groups, schedulers_of
+from .stale_parameters import ModelWatch
+from .tensor_lr import TensorLearningRates
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from torch.distributed import ProcessGroup
+    from typing_extensions import Self, Unpack
+
+    from .keywords import GroupOptions
+
+logger = logging.getLogger("muon_adamw")
+
+_DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
+_COPIED = (
+    *("on_nonfinite", "track_updates", "keep_execution_options"),
+    *("_just_loaded", "_request", "_cluster", "_tensor_rates", "_lr_ratio", "_model_watch"),
+)
+_instances: weakref.WeakSet[MuonAdamW] = weakref.WeakSet()
+
+
+def _explain_idle_start(groups: list[_groups.Group]) -> None:
+    """A first step without gradients often means that the model has other parameters by now."""
+    problem = "MuonAdamW has trained nothing, because none of its parameters has a gradient"
+    if any(p.is_meta for group in groups for p in group["params"]):
+        raise RuntimeError(
+            f"{problem}, and some are on the meta device. to_empty() and load_state_dict("
+            "assign=True) replace a model's parameters: build the optimizer after them"
+        )
+    if is_running():
+        advice = "fully_shard and parallelize_module replace a model's parameters"
+        warnings.warn(
+            f"{problem}. {advice}: build the optimizer after them", RuntimeWarning, stacklevel=2
+        )
+
+
+class MuonAdamW(torch.optim.Optimizer):
+    """Muon for hidden matrices and AdamW for everything else, as one optimizer.
+
+    Most users want `MuonAdamW.from_model(model, lr=...)`, which builds the groups.
+
+    Args:
+        params: Parameter groups. Each says `"algorithm": "muon"` or `"adamw"`.
+        lr: The learning rate of both sides.
+        on_nonfinite: After a NaN or infinite gradient, "skip" the step, "raise", or "ignore" it.
+        track_updates: Measure ‖ΔW‖/‖W‖ at every step, for `report()`.
+        keep_execution_options: Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*`
+            when a checkpoint has others.
+        process_group: Replicas, as under DDP, that share the Muon work. DTensor parameters need
+            none. See docs/distributed.md.
+        **options: Defaults for the groups. See docs/options.md.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[dict[str, Any]],
+        lr: float | Tensor = _DEFAULT_LR,
+        *,
+        on_nonfinite: Literal["skip", "raise", "ignore"] = "skip",
+        track_updates: bool = False,
+        keep_execution_options: bool = False,
+        process_group: ProcessGroup | None = None,
+        **options: Unpack[GroupOptions],
+    ) -> None:
+        if on_nonfinite not in _nonfinite.POLICIES:
+            raise ValueError(
+                f"on_nonfinite={on_nonfinite!r} is invalid: use 'skip', 'raise' or 'ignore'"
+            )
+        if isinstance(params, torch.nn.Module | Tensor | dict):
+            raise TypeError(
+                f"params is a {type(params).__name__}; pass a list of groups, or use "
+                "MuonAdamW.from_model(model)"
+            )
+        self.on_nonfinite = on_nonfinite
+        self.track_updates = track_updates
+        self.keep_execution_options = keep_execution_options
+        self._cluster = Cluster(process_group)
+        self._just_loaded = False
+        self._request, self._model_watch = Request(), ModelWatch()
+        self._tensor_rates, self._lr_ratio = TensorLearningRates(), LearningRateRatio(self._request)
+        # PyTorch would add the groups one by one, and each would be checked against all others.
+        placeholder = {"params": [], "algorithm": "adamw"}
+        super().__init__([placeholder], _groups.build_defaults({"lr": lr, **options}))
+        self.param_groups.clear()
+        self._add_groups(list(params))
+        if not any(group["params"] for group in self.param_groups):
+            raise ValueError("every group is empty; pass at least one parameter")
+        self._start()
+
+    @classmethod
+    def from_model(
+        cls,
+        model: ModelsLike,
+        lr: float | Tensor = _DEFAULT_LR,
+        *,
+        overrides: Overrides | None = None,
+        per_head: bool = False,
+        adamw_lr: float | Tensor | None = None,
+        adamw_weight_decay: float | None = None,
+        **options: Any,
+    ) -> Self:
+        """Routes the model's trainable parameters, builds the optimizer and audits it.
+
+        `model`, `overrides` and `per_head` are those of `route`. `adamw_lr` and
+        `adamw_weight_decay` give the AdamW side its own learning rate and weight decay. Other
+        options are the constructor's. Half-precision parameters get `master_weights`, and a DDP
+        wrapper's ranks share the work unless `process_group=None`.
+        """
+        if geometry := [name for name in GEOMETRY_OPTIONS if name in options]:
+            raise TypeError(
+                f"from_model works out {geometry[0]} for each parameter; to set it for some, pass "
+                f"overrides={{'their.name': {{{geometry[0]!r}: ...}}}}"
+            )
+        module = as_module(model)
+        request = Request(copy(overrides), per_head, adamw_lr, adamw_weight_decay, lr)
+        optimizer = cls(request.build_groups(module, options), lr=lr, **options)
+        if "process_group" not in options:
+            optimizer._cluster = Cluster.of_model(module)
+        optimizer._request, optimizer._lr_ratio = request, LearningRateRatio(request)
+        optimizer._model_watch = ModelWatch.of(module, optimizer.param_groups)
+        if notes := audit(module, optimizer):
+            has_muon = any(group["algorithm"] == "muon" for group in optimizer.param_groups)
+            logger.log(logging.INFO if has_muon else logging.WARNING, "; ".join(notes))
+        return optimizer
+
+    def _start(self) -> None:
+        """Sets up what belongs to this object alone, and is neither copied nor saved."""
+        self._cpu = _core.Cpu()
+        self._stepping = threading.Lock()
+        self._movements: dict[int, list[Movement]] = {}
+        _instances.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _COPIED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "defaults" in state:  # Loading a checkpoint comes through here too, without them.
+            self._start()
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """The groups. Whoever reads them sees what was last written to a tensor learning rate."""
+        self._tensor_rates.synchronize()
+        try:
+            return vars(self)["param_groups"]  # type: ignore[no-any-return]
+        except KeyError:  # Lightning's wrapper is a subclass, and forwards what it lacks.
+            raise AttributeError("param_groups") from None
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        vars(self)["param_groups"] = groups
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, or refuses it and changes nothing."""
+        self._add_groups([param_group])
+
+    def _add_groups(self, given: list[Any]) -> None:
+        groups = self.param_groups
+        built = [
+            _groups.build_group(at, g, self.defaults) for at, g in enumerate(given, len(groups))
+        ]
+        _groups.check_distinct(groups + built)
+        groups += built
+        self._tensor_rates.separate(groups)
+
+    def reroute(self, model: ModelsLike, *, overrides: Overrides | None = None) -> Routing:
+        """Routes again after freezing, unfreezing or tying, with the same or new `overrides`.
+
+        Unchanged parameters keep their state, and new groups join the running schedule.
+        """
+        module, request = as_module(model), copy(self._request)
+        request.overrides = request.overrides if overrides is None else copy(overrides)
+        routing = reroute(self, module, request, self._tensor_rates)
+        self._request, self._model_watch = request, ModelWatch.of(module, self.param_groups)
+        self._note_new_groups()
+        return routing
+
+    def _note_new_groups(self) -> None:
+        self._movements, self._lr_ratio = {}, LearningRateRatio(self._request)
+        if _nonfinite.total(self.param_groups, "steps_taken"):
+            self._lr_ratio.accept(self.param_groups)
+
+    @property
+    def overrides(self) -> Overrides | None:
+        """Those that `from_model` or `reroute` was last given."""
+        return self._request.overrides
+
+    @property
+    def process_group(self) -> ProcessGroup | None:
+        """The replicas that share the Muon work."""
+        return self._cluster.process_group
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped because of a non-finite gradient."""
+        return _nonfinite.total(self.param_groups, "skipped_steps")
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, or none. Returns the closure's value."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step_exclusively()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step_exclusively(self) -> None:
+        if not self._stepping.acquire(blocking=False):
+            raise RuntimeError("this optimizer is already in a step; step it from one thread")
+        try:
+            with torch.no_grad():
+                self._take_step()
+        finally:
+            self._stepping.release()
+
+    def _take_step(self) -> None:
+        groups, measure = self.param_groups, self.track_updates or self._just_loaded
+        self._tensor_rates.separate(groups)
+        self._lr_ratio.check(groups)
+        is_idle = all(p.grad is None for group in groups for p in group["params"])
+        self._model_watch.check(groups, self.overrides, is_idle)
+        if self._just_loaded:
+            checkpoint.copy_borrowed_state(self.state)
+        step: Step | SharedStep
+        if self._cluster.takes_part(groups):
+            step = SharedStep(self._cluster, groups, self.state, self.on_nonfinite, measure)
+            culprits, measure = step.culprits, step.measure
+        else:
+            step = Step(list(gather(groups, self.state)))
+            culprits = _nonfinite.find_culprits(
+                _nonfinite.find_peaks(step.works, self.on_nonfinite)
+            )
+        self._movements = {}
+        if culprits:
+            _nonfinite.skip_step(groups, culprits, self.on_nonfinite)
+            return
+        if not step.works:
+            if not _nonfinite.total(groups, "steps_taken"):
+                _explain_idle_start(groups)
+            return
+        with deferred_interrupt():
+            self._movements = step.run(self._cpu, measure)
+            self._just_loaded = False
+            for work in step.works:
+                work.commit_state(self.state)
+            active = {work.index for work in step.works}
+            for index, group in enumerate(self.param_groups):
+                group["steps_taken"] += index in active
+                group["skips_in_a_row"] = 0
+
+    def report(self) -> Report:
+        """Each group's settings, size, counts and last relative update. It prints as a table."""
+        groups = (
+            describe_group(index, group, self._movements.get(index))
+            for index, group in enumerate(self.param_groups)
+        )
+        return Report(tuple(groups), self.skipped_steps, self._cpu.instruction_set)
+
+    def adopt_state(
+        self, *others: torch.optim.Optimizer, reset_muon: bool = False
+    ) -> adoption.Adoption:
+        """Takes over the state of live optimizers that hold the same parameters.
+
+        Options are not taken over, but compared. On an error nothing changes. `reset_muon=True`
+        lets Muon parameters that were trained by Adam start from zero momentum.
+        """
+        return adoption.adopt_state(self, others, reset_muon)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Both sides' state, and each group's options and step counters."""
+        saved = super().state_dict()
+        saved["param_groups"] = list(map(_groups.with_plain_values, saved["param_groups"]))
+        if options := compat.distributed_checkpoint_options():
+            distributed_checkpoint.adapt(self.param_groups, saved, options)
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a checkpoint, or says all that does not fit and changes nothing.
+
+        A checkpoint from older routing rules brings its own routing, so that the run goes on as it
+        would have.
+        """
+        loads: list[checkpoint.Load] = []
+
+        # These two run between the user's hooks. PyTorch itself is given nothing to load, because
+        # it would round float32 state to the type of a half-precision parameter.
+        def check(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            others = [other.state for other in _instances if other is not self]
+            keep = self.keep_execution_options
+            loads.append(checkpoint.prepare(self.param_groups, given, self._request, keep, others))
+            groups = [{"params": list(map(id, group["params"]))} for group in self.param_groups]
+            return {"state": {}, "param_groups": groups}
+
+        old = self.param_groups
+        with (
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(
+                lambda _: self._finish_load(old, loads[0]), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("Loaded a checkpoint:\n%s", self.report())
+
+    def _finish_load(self, groups: list[_groups.Group], load: checkpoint.Load) -> None:
+        self.param_groups = groups
+        if load.regrouping:
+            origins = load.regrouping.origins
+            follow_groups(schedulers_of(groups), len(groups), origins, load.groups)
+            self._request.specs = load.regrouping.specs
+            logger.warning("%s", load.regrouping.explanation)
+        places = [at for at, _ in origins] if load.regrouping else range(len(groups))
+        self._tensor_rates.carry_over([groups[at]["lr"] for at in places], load.groups)
+        groups[:] = load.groups
+        self.state.update(load.state)
+        self._just_loaded = True
+        self._note_new_groups()
+
+    def load_distributed_checkpoint(
+        self,
+        model: torch.nn.Module,
+        folder: str | PathLike[str],
+        key: str = "optimizer",
+        process_group: ProcessGroup | None = None,
+    ) -> None:
+        """Loads what `torch.distributed.checkpoint` saved of this optimizer under `key`.
+
+        Unlike that library's own functions, it opens a folder from any earlier release, also if
+        the model was routed differently then. Every rank must call it.
+        """
+        self.load_state_dict(distributed_checkpoint.read(self, model, folder, key, process_group))
