@@ -51,7 +51,8 @@ impl Optimizer for MuonAdamW {
         let core = if on_cpu && config.options.ns_backend != Backend::Torch {
             muon_adamw::MuonAdamW::new(groups, config.settings).map(Core::Cpu)
         } else {
-            muon_adamw::MuonAdamW::with_backend(groups, config.settings, Operations(vars.clone()))
+            let backend = Operations(vars.iter().map(|var| var.device().clone()).collect());
+            muon_adamw::MuonAdamW::with_backend(groups, config.settings, backend)
                 .map(Core::Operations)
         };
         Ok(Self { vars, core: core.or_candle()?, routing })

@@ -24,6 +24,6 @@ impl From<Entry> for StateEntry {
             Placement::Replicated => "replicated",
             Placement::PerRow => "per_row",
         };
-        Self { name, shape, dtype: dtype.name(), initial, sharding, essential }
+        Self { name, shape: shape.to_vec(), dtype: dtype.name(), initial, sharding, essential }
     }
 }

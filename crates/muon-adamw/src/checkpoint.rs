@@ -171,7 +171,7 @@ fn state_fault(options: &Options, shape: &[usize], saved: &SavedParameter) -> Op
         match saved.state.get(*name) {
             None => essential.then(|| format!("its saved state has no {name}")),
             Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),
-            Some(Some(found)) => (found != shape).then(|| {
+            Some(Some(found)) => (found[..] != shape[..]).then(|| {
                 format!("the saved {name} has shape {}, not {}", tuple(found), tuple(shape))
             }),
         }

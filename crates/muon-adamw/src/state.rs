@@ -3,6 +3,8 @@
 //! Steps, checkpoints, sharding and memory estimates all read it, and state travels as a map by
 //! name. A new entry therefore needs one row in this file, and the kernels that use it.
 
+use smallvec::{SmallVec, smallvec};
+
 use crate::Result;
 use crate::geometry::Geometry;
 use crate::options::{Algorithm, Dtype, Options};
@@ -32,7 +34,7 @@ pub struct Entry {
     /// Its key in the state.
     pub name: &'static str,
     /// Its shape.
-    pub shape: Vec<usize>,
+    pub shape: SmallVec<[usize; 4]>,
     /// Its element type.
     pub dtype: Dtype,
     /// Its value before the first step that uses it.
@@ -64,85 +66,48 @@ pub enum Placement {
     PerRow,
 }
 
-/// An [`Entry`] for any parameter.
-struct Definition {
-    name: &'static str,
-    /// Whether a parameter with these options and this type has it.
-    is_used: fn(&Options, Dtype) -> bool,
-    shape: fn(&[usize], Option<&Geometry>) -> Vec<usize>,
-    dtype: fn(Dtype) -> Dtype,
-    initial: Initial,
-    sharding: Placement,
-    essential: bool,
-}
-
-/// Zeros like the parameter, in at least float32.
-const fn moment(name: &'static str, is_used: fn(&Options, Dtype) -> bool) -> Definition {
-    Definition {
+/// Every entry that exists, and whether this parameter has it. `rows` is 0 on the AdamW side.
+fn entries(options: &Options, shape: &[usize], dtype: Dtype, rows: usize) -> [(bool, Entry); 7] {
+    let (muon, [first, second, largest]) = (options.algorithm == Algorithm::Muon, ADAMW_MOMENTS);
+    let moment = |name| Entry {
         name,
-        is_used,
-        shape: |shape, _| shape.to_vec(),
-        dtype: Dtype::widened,
+        shape: SmallVec::from_slice(shape),
+        dtype: dtype.widened(),
         initial: Initial::Zeros,
         sharding: Placement::LikeParameter,
         essential: true,
-    }
+    };
+    let optional = |name| Entry { essential: false, ..moment(name) };
+    let row_moment =
+        Entry { shape: smallvec![rows], sharding: Placement::PerRow, ..optional(ROW_MOMENT) };
+    let scalar =
+        |name| Entry { shape: smallvec![], sharding: Placement::Replicated, ..moment(name) };
+    [
+        (muon, moment(MOMENTUM)),
+        (muon && options.normuon_beta2.is_some(), row_moment),
+        // PyTorch's fused kernel takes the step count in no other type.
+        (!muon, Entry { dtype: Dtype::Float32, ..scalar(STEP) }),
+        (!muon, moment(first)),
+        (!muon, moment(second)),
+        (!muon && options.amsgrad, optional(largest)),
+        (dtype != dtype.widened(), Entry { initial: Initial::Parameter, ..optional(MASTER) }),
+    ]
 }
-
-fn is_muon(options: &Options, _: Dtype) -> bool {
-    options.algorithm == Algorithm::Muon
-}
-
-fn is_adamw(options: &Options, _: Dtype) -> bool {
-    options.algorithm == Algorithm::AdamW
-}
-
-const DEFINITIONS: &[Definition] = &[
-    moment(MOMENTUM, is_muon),
-    Definition {
-        shape: |_, geometry| geometry.iter().map(|geometry| geometry.total_rows()).collect(),
-        sharding: Placement::PerRow,
-        essential: false,
-        ..moment(ROW_MOMENT, |it, dtype| is_muon(it, dtype) && it.normuon_beta2.is_some())
-    },
-    Definition {
-        shape: |_, _| Vec::new(),
-        dtype: |_| Dtype::Float32, // As in PyTorch, whose fused kernel accepts no other.
-        sharding: Placement::Replicated,
-        ..moment(STEP, is_adamw)
-    },
-    moment(ADAMW_MOMENTS[0], is_adamw),
-    moment(ADAMW_MOMENTS[1], is_adamw),
-    Definition {
-        essential: false,
-        ..moment(ADAMW_MOMENTS[2], |it, dtype| is_adamw(it, dtype) && it.amsgrad)
-    },
-    Definition {
-        initial: Initial::Parameter,
-        essential: false,
-        ..moment(MASTER, |_, dtype| dtype != dtype.widened())
-    },
-];
 
 /// The name of every entry that any options can ask for. A step drops those that its [`schema`]
 /// lacks, so an option that is turned off loses its state, and starts afresh if it is turned on.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    DEFINITIONS.iter().map(|definition| definition.name)
+    entries(&Options::default(), &[], Dtype::Float32, 0).into_iter().map(|(_, entry)| entry.name)
 }
 
 /// The state of a parameter of this shape and type. It is an error if Muon cannot take the shape.
 pub fn schema(options: &Options, shape: &[usize], dtype: Dtype) -> Result<Vec<Entry>> {
-    let geometry = is_muon(options, dtype).then(|| Geometry::new(shape, options)).transpose()?;
-    let used = DEFINITIONS.iter().filter(|definition| (definition.is_used)(options, dtype));
-    let entries = used.map(|definition| Entry {
-        name: definition.name,
-        shape: (definition.shape)(shape, geometry.as_ref()),
-        dtype: (definition.dtype)(dtype),
-        initial: definition.initial,
-        sharding: definition.sharding,
-        essential: definition.essential,
-    });
-    Ok(entries.collect())
+    let rows = match options.algorithm {
+        Algorithm::Muon => Geometry::new(shape, options)?.total_rows(),
+        Algorithm::AdamW => 0,
+    };
+    let all = entries(options, shape, dtype, rows).into_iter();
+    Ok(all.filter_map(|(is_used, entry)| is_used.then_some(entry)).collect())
 }
 
 impl Entry {

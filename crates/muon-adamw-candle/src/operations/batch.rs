@@ -1,20 +1,16 @@
 //! Parameters that are updated together: computes their new values, and later assigns them.
 
-use std::collections::HashMap;
-
 use candle_core::{Result, Tensor};
 use muon_adamw::State;
-use muon_adamw::batching::{self, Limits, Member};
+use muon_adamw::batching::{Limits, stacked_scratch_bytes};
 use muon_adamw::cpu::UpdateNorms;
 use muon_adamw::geometry::Geometry;
 use muon_adamw::options::Algorithm;
 use muon_adamw::state::{Entry, MASTER};
 
-use super::{Job, adamw, iteration, muon};
+use super::iteration::working_dtype;
+use super::{Job, adamw, muon};
 use crate::types::{candle_dtype, squared_norm};
-
-/// Like-shaped Muon parameters of one group, or one AdamW parameter.
-pub(super) struct Batch<'jobs, 'a, 'input>(Vec<&'jobs mut Job<'a, 'input>>);
 
 /// One parameter's tensors, in at least float32. An update rule replaces them with new ones.
 pub(super) struct Operands {
@@ -31,82 +27,67 @@ pub(super) struct Output {
     norms: Option<UpdateNorms>,
 }
 
-/// Forms batches within each group's limits.
+/// Stacks like Muon parameters within their group's limits. AdamW's go one by one.
 pub(super) fn form<'jobs, 'a, 'input>(
     jobs: &'jobs mut [Job<'a, 'input>],
-) -> muon_adamw::Result<Vec<Batch<'jobs, 'a, 'input>>> {
+) -> muon_adamw::Result<Vec<&'jobs mut [Job<'a, 'input>]>> {
+    let key = |job: &Job<'a, '_>| (job.group, &job.parameter.shape, job.parameter.dtype.widened());
+    let device = |job: &Job<'_, '_>| job.input.0.device().location();
+    jobs.sort_by_key(key);
     let mut batches = Vec::new();
-    for group in jobs.chunk_by_mut(|first, second| first.group == second.group) {
-        let options = group[0].options;
-        if options.algorithm == Algorithm::AdamW {
-            batches.extend(group.iter_mut().map(|job| Batch(vec![job])));
-            continue;
+    for bucket in jobs.chunk_by_mut(|a, b| key(a) == key(b) && device(a) == device(b)) {
+        let (options, (_, shape, dtype)) = (bucket[0].options, key(&bucket[0]));
+        let mut size = 1;
+        if options.algorithm == Algorithm::Muon {
+            let (geometry, working) = (Geometry::new(shape, options)?, working_dtype(options));
+            size = Limits::of(options).capacity(stacked_scratch_bytes(&geometry, dtype, working));
         }
-        let (mut buckets, working) = (HashMap::new(), iteration::working_dtype(options));
-        let members = group.iter().enumerate().map(|(position, Job { parameter, input, .. })| {
-            let (shape, dtype) = (&parameter.shape, parameter.dtype.widened());
-            let geometry = Geometry::new(shape, options)?;
-            let key = (shape, dtype, input.0.device().location());
-            let scratch_bytes = batching::stacked_scratch_bytes(&geometry, dtype, working);
-            Ok(Member {
-                bucket: *buckets.entry(key).or_insert(position),
-                scratch_bytes,
-                active: true,
-            })
-        });
-        let members = members.collect::<muon_adamw::Result<Vec<_>>>()?;
-        let mut unclaimed: Vec<_> = group.iter_mut().map(Some).collect();
-        for batch in batching::batches(&members, Limits::of(options)) {
-            batches
-                .push(Batch(batch.members.iter().flat_map(|&at| unclaimed[at].take()).collect()));
-        }
+        batches.extend(bucket.chunks_mut(size));
     }
     Ok(batches)
 }
 
-impl Batch<'_, '_, '_> {
-    /// The memory that the result of [`Batch::compute`] holds.
-    pub(super) fn output_bytes(&self) -> usize {
-        let state = self.0.iter().flat_map(|job| &job.state.schema).map(Entry::bytes);
-        let values = self.0.iter().map(|it| it.input.0.elem_count() * it.parameter.dtype.size());
-        state.chain(values).sum()
-    }
+/// The memory that the result of [`compute`] holds.
+pub(super) fn output_bytes(batch: &[Job<'_, '_>]) -> usize {
+    let state = batch.iter().flat_map(|job| &job.state.schema).map(Entry::bytes);
+    let values = batch.iter().map(|it| it.input.0.elem_count() * it.parameter.dtype.size());
+    state.chain(values).sum()
+}
 
-    /// It changes no variable and no state.
-    pub(super) fn compute(&mut self, measure: bool) -> Result<Vec<Output>> {
-        let mut all = self.0.iter_mut().map(|job| operands(job)).collect::<Result<Vec<_>>>()?;
-        let before: Vec<Tensor> = all.iter().map(|each| each.weight.clone()).collect();
-        let options = self.0[0].options;
-        match options.algorithm {
-            Algorithm::Muon => muon::step(options, &mut all)?,
-            Algorithm::AdamW => all.iter_mut().try_for_each(|each| adamw::step(options, each))?,
-        }
-        let mut outputs = Vec::new();
-        for ((job, Operands { weight, mut state, .. }), old) in self.0.iter().zip(all).zip(before) {
-            let norms = measure.then(|| update_norms(&old, &weight)).transpose()?;
-            let value = weight.to_dtype(job.input.0.dtype())?;
-            state.entry(MASTER).and_modify(|master| *master = weight);
-            outputs.push(Output { value, state, norms });
-        }
-        Ok(outputs)
+/// The batch after the step. It changes no variable and no state.
+pub(super) fn compute(batch: &mut [Job<'_, '_>], measure: bool) -> Result<Vec<Output>> {
+    let mut all = batch.iter_mut().map(operands).collect::<Result<Vec<_>>>()?;
+    let before: Vec<Tensor> = all.iter().map(|each| each.weight.clone()).collect();
+    let options = batch[0].options;
+    match options.algorithm {
+        Algorithm::Muon => muon::step(options, &mut all)?,
+        Algorithm::AdamW => all.iter_mut().try_for_each(|each| adamw::step(options, each))?,
     }
+    let mut outputs = Vec::new();
+    for ((job, Operands { weight, mut state, .. }), old) in batch.iter().zip(all).zip(before) {
+        let norms = measure.then(|| update_norms(&old, &weight)).transpose()?;
+        let value = weight.to_dtype(job.input.0.dtype())?;
+        state.entry(MASTER).and_modify(|master| *master = weight);
+        outputs.push(Output { value, state, norms });
+    }
+    Ok(outputs)
+}
 
-    /// Copies into the variables, and moves the state in. It allocates no tensor.
-    pub(super) fn assign(
-        self,
-        outputs: Vec<Output>,
-        record: &mut impl FnMut(usize, UpdateNorms),
-    ) -> Result<()> {
-        for (job, Output { value, state, norms }) in self.0.into_iter().zip(outputs) {
-            // An operation on an empty tensor returns that tensor, which `set` refuses.
-            if value.elem_count() > 0 {
-                job.input.0.set(&value)?;
-            }
-            job.state.iter_mut().for_each(|(name, tensor)| *tensor = state[name].clone());
-            norms.into_iter().for_each(|norms| record(job.group, norms));
+/// Copies into the variables, and moves the state in. It allocates no tensor.
+pub(super) fn assign(
+    batch: &mut [Job<'_, '_>],
+    outputs: Vec<Output>,
+    record: &mut impl FnMut(usize, UpdateNorms),
+) -> Result<()> {
+    for (job, Output { value, state, norms }) in batch.iter_mut().zip(outputs) {
+        // An operation on an empty tensor returns that tensor, which `set` refuses.
+        if value.elem_count() > 0 {
+            job.input.0.set(&value)?;
         }
-        Ok(())
+        job.state.iter_mut().for_each(|(name, tensor)| *tensor = state[name].clone());
+        norms.into_iter().for_each(|norms| record(job.group, norms));
     }
+    Ok(())
 }
 
 fn operands(job: &mut Job<'_, '_>) -> Result<Operands> {

@@ -18,58 +18,41 @@ use muon_adamw::backend::{PreparedStep, StepBackend};
 use muon_adamw::batching::Limits;
 use muon_adamw::cpu::UpdateNorms;
 use muon_adamw::options::Backend;
-use muon_adamw::state::{Entry, Initial, STEP};
+use muon_adamw::state::STEP;
 use muon_adamw::{Buffer, Error, Result};
 
-use self::batch::{Batch, Output};
+use self::batch::Output;
 use crate::types::{self, candle_dtype};
 
-/// Holds the variables, by their indices in the optimizer.
+/// Holds the device of each variable, by its index in the optimizer.
 #[derive(Debug)]
-pub(crate) struct Operations(pub Vec<Var>);
+pub(crate) struct Operations(pub Vec<Device>);
 
-/// A variable, and its gradient.
-pub(crate) type Input<'a> = (&'a Var, Tensor);
 type Job<'a, 'input> = muon_adamw::backend::Job<'a, 'input, Operations>;
-
-impl Operations {
-    /// AdamW's step count stays on the host, where its bias correction is computed.
-    fn device(&self, index: usize, entry: &str) -> &Device {
-        if entry == STEP { &Device::Cpu } else { self.0[index].device() }
-    }
-}
 
 impl StepBackend for Operations {
     const NAME: &'static str = "candle";
     const CHOICE: Backend = Backend::Torch;
     type Tensor = Tensor;
-    type Input<'a> = Input<'a>;
+    /// A variable, and its gradient.
+    type Input<'a> = (&'a Var, Tensor);
 
     fn validate(&self, jobs: &[Job<'_, '_>]) -> Result<Vec<usize>> {
         find_nonfinite(jobs).map_err(nothing_changed)
-    }
-
-    fn new_state(&self, job: &Job<'_, '_>, entry: &Entry) -> Result<Tensor> {
-        let (dtype, device) = (candle_dtype(entry.dtype), self.device(job.index, entry.name));
-        let tensor = match entry.initial {
-            Initial::Zeros => Tensor::zeros(&entry.shape[..], dtype, device),
-            Initial::Parameter => job.input.0.detach().to_dtype(dtype).and_then(|it| it.copy()),
-        };
-        tensor.map_err(nothing_changed)
     }
 
     fn prepare(&mut self, jobs: &mut [Job<'_, '_>], measure: bool) -> Result<impl PreparedStep> {
         let limit = jobs.iter().map(|job| Limits::of(job.options).bytes).min().unwrap_or(0);
         let mut batches = batch::form(jobs)?;
         // The largest batch is always computed here, and is the likeliest to run out of memory.
-        batches.sort_by_cached_key(|batch| Reverse(batch.output_bytes()));
+        batches.sort_by_cached_key(|batch| Reverse(batch::output_bytes(batch)));
         let (mut computed, mut bytes) = (Vec::new(), 0_usize);
         for batch in &mut batches {
-            bytes = bytes.saturating_add(batch.output_bytes());
+            bytes = bytes.saturating_add(batch::output_bytes(batch));
             if bytes > limit && !computed.is_empty() {
                 break;
             }
-            computed.push(batch.compute(measure).map_err(nothing_changed)?);
+            computed.push(batch::compute(batch, measure).map_err(nothing_changed)?);
         }
         Ok(Prepared { batches, computed, measure })
     }
@@ -79,12 +62,14 @@ impl StepBackend for Operations {
     }
 
     fn upload(&self, index: usize, name: &str, buffer: Buffer) -> Result<Tensor> {
-        types::upload(buffer, self.device(index, name)).map_err(nothing_changed)
+        // AdamW's step count stays on the host, where its bias correction is computed.
+        let device = if name == STEP { &Device::Cpu } else { &self.0[index] };
+        types::upload(buffer, device).map_err(nothing_changed)
     }
 }
 
 struct Prepared<'jobs, 'a, 'input> {
-    batches: Vec<Batch<'jobs, 'a, 'input>>,
+    batches: Vec<&'jobs mut [Job<'a, 'input>]>,
     /// The outputs of the first batches.
     computed: Vec<Vec<Output>>,
     measure: bool,
@@ -95,9 +80,10 @@ impl PreparedStep for Prepared<'_, '_, '_> {
 
     fn run(self, mut record: impl FnMut(usize, UpdateNorms)) -> Result<()> {
         let mut computed = self.computed.into_iter();
-        let written = self.batches.into_iter().try_for_each(|mut batch| {
-            let outputs = computed.next().map_or_else(|| batch.compute(self.measure), Ok)?;
-            batch.assign(outputs, &mut record)
+        let written = self.batches.into_iter().try_for_each(|batch| {
+            let outputs =
+                computed.next().map_or_else(|| batch::compute(batch, self.measure), Ok)?;
+            batch::assign(batch, outputs, &mut record)
         });
         written.map_err(|error| Error::PartialStep(error.to_string()))
     }

@@ -12,7 +12,7 @@ fn fail(failing: usize, ns_batch_max_bytes: Option<usize>) -> (Error, bool) {
     let vars = sizes.map(|(_, size)| Var::from_tensor(&ones(size)).unwrap());
     let parameters = sizes.map(|(name, size)| Parameter::new(name, &[4, size]));
     let group = Group::muon(Options { ns_batch_max_bytes, ..Options::default() }, parameters);
-    let backend = Operations(vars.to_vec());
+    let backend = Operations(vec![Device::Cpu; 2]);
     let mut optimizer = MuonAdamW::with_backend([group], Config::default(), backend).unwrap();
     let snapshot = |optimizer: &MuonAdamW<Operations>| {
         (vars.each_ref().map(|var| var.to_vec2::<f32>().unwrap()), optimizer.to_bytes().unwrap())

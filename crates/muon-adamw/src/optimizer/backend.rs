@@ -8,8 +8,8 @@ use crate::options::{Backend, Options};
 use crate::state::Entry;
 use crate::{Error, Result};
 
-/// Holds tensors and runs kernels. A step calls `validate`, `new_state` and `prepare`, which may
-/// fail and change no weight or state, and then [`PreparedStep::run`].
+/// Holds tensors and runs kernels. A step calls `validate`, `upload` for missing state, and
+/// `prepare`, which may fail and change nothing, and then [`PreparedStep::run`].
 pub trait StepBackend: Sized {
     /// Its name in reports.
     const NAME: &'static str;
@@ -24,10 +24,8 @@ pub trait StepBackend: Sized {
     /// gradient element that is NaN or above its [`Job::gradient_limit`] in magnitude.
     fn validate(&self, jobs: &[Job<'_, '_, Self>]) -> Result<Vec<usize>>;
 
-    /// Allocates a state entry with its initial value.
-    fn new_state(&self, job: &Job<'_, '_, Self>, entry: &Entry) -> Result<Self::Tensor>;
-
-    /// Reserves all else that the step needs. If `measure`, the step gives its update norms.
+    /// Reserves all else that the step needs. If `measure`, the step gives its update norms. It may
+    /// reorder the jobs within each group.
     fn prepare(
         &mut self,
         jobs: &mut [Job<'_, '_, Self>],
@@ -37,7 +35,7 @@ pub trait StepBackend: Sized {
     /// A tensor of state in host memory, for a checkpoint.
     fn download(tensor: &Self::Tensor) -> Result<Cow<'_, Buffer>>;
 
-    /// A checkpoint's tensor as the state entry `name` of the parameter with this index.
+    /// Turns a buffer into the state entry `name` of the parameter with this index.
     fn upload(&self, index: usize, name: &str, buffer: Buffer) -> Result<Self::Tensor>;
 
     /// What the default precision runs on, if that is the host.

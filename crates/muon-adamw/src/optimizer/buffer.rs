@@ -40,7 +40,7 @@ impl Buffer {
             Dtype::Float64 => Values::F64(fill(count, elements)?),
             _ => Values::F32(fill(count, elements.map(|element| element as f32))?),
         };
-        Ok(Self { shape: entry.shape.clone(), values })
+        Ok(Self { shape: entry.shape.to_vec(), values })
     }
 
     pub(super) fn view(&mut self) -> Result<ViewMut<'_>> {

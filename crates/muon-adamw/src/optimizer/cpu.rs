@@ -9,7 +9,7 @@ use super::update::Views;
 use super::{Buffer, Config, State, Values};
 use crate::cpu::{self, Cpu, InstructionSet, Jobs, Pool, UpdateNorms};
 use crate::options::Backend;
-use crate::state::{ADAMW_MOMENTS, Entry, MASTER, MOMENTUM, ROW_MOMENT, STEP};
+use crate::state::{ADAMW_MOMENTS, MASTER, MOMENTUM, ROW_MOMENT, STEP};
 use crate::tensor::overlap;
 use crate::{Result, memory};
 
@@ -47,12 +47,6 @@ impl StepBackend for CpuBackend {
         let amax = cpu::amax(&memory::collect(checked().map(|(_, it)| &it.input.1))?, &self.pool)?;
         let above = checked().zip(amax).filter(|((_, it), amax)| Some(*amax) > it.gradient_limit);
         memory::collect(above.map(|((position, _), _)| position))
-    }
-
-    /// Zeros serve for a master weight too: the step first copies each element of the parameter
-    /// that differs from its master, because it takes that for a write by the user.
-    fn new_state(&self, _: &Job<'_, '_, Self>, entry: &Entry) -> Result<Buffer> {
-        Buffer::new(entry, std::iter::repeat(0.0))
     }
 
     fn prepare(

@@ -1,7 +1,7 @@
 //! The step, on any back end: resolve, validate, reserve, write.
 
 use super::backend::{Job, PreparedStep, StepBackend, StepState};
-use super::{Group, MuonAdamW, OnNonFinite, State};
+use super::{Buffer, Group, MuonAdamW, OnNonFinite, State};
 use crate::memory::try_collect;
 use crate::state::MOST_SKIPS_IN_A_ROW;
 use crate::{Error, NonFinite, Result};
@@ -81,11 +81,13 @@ fn resolve<'a, 'input, B: StepBackend>(
     }))
 }
 
+/// Zeros serve for a master weight too: a back end first copies each element of the parameter that
+/// differs from its rounded master, because it takes that for a write by the user.
 fn reserve_state<B: StepBackend>(backend: &B, job: &mut Job<'_, '_, B>) -> Result<()> {
     for entry in &job.state.schema {
         if !job.state.stored.contains_key(entry.name) {
-            let tensor = backend.new_state(job, entry)?;
-            job.state.added.insert(entry.name, tensor);
+            let zeros = Buffer::new(entry, std::iter::repeat(0.0))?;
+            job.state.added.insert(entry.name, backend.upload(job.index, entry.name, zeros)?);
         }
     }
     Ok(())

@@ -79,7 +79,7 @@ fn state_follows_the_schema_and_an_option_that_was_off_starts_afresh() {
                     let schema = state::schema(options, shape, *dtype).unwrap();
                     let state = optimizer.state(name).unwrap();
                     assert_eq!(state.len(), schema.len());
-                    assert!(schema.iter().all(|entry| state[entry.name].shape == entry.shape));
+                    assert!(schema.iter().all(|entry| state[entry.name].shape == *entry.shape));
                 }
             }
         }
