@@ -1,16 +1,33 @@
 """The accuracy contract, for every arithmetic."""
 
 import functools
+import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from inputs import distilgpt2_layers, hard_matrices, with_spectrum
-from reference import allowed_error, by_svd, error, plain_loop
+from inputs import (
+    correlated_matrix,
+    demo_gradients,
+    distilgpt2_layers,
+    hard_matrices,
+    with_spectrum,
+)
+from reference import JORDAN, allowed_error, by_svd, error, plain_loop
 from runs import update_of
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+# Its first step nearly cancels on a matrix of rank one.
+CUBIC = ((3.3656576, -3.3420992, 0.0), (2.5744352, -1.4957376, 0.0), (2.5368962, -1.431257, 0.0))
+TABLES = [
+    *(("jordan", steps) for steps in range(1, 13)),
+    ("polar_express", 5),
+    ("you", 5),
+    (CUBIC, 3),
+    ((2.0, -1.5, 0.5), 12),
+    ((*8 * [JORDAN], *2 * [(2.0, -1.5, 0.5)]), 10),
+]
 
 
 def result_of(route, matrix, dtype, steps=5, coefficients="jordan"):
@@ -19,6 +36,13 @@ def result_of(route, matrix, dtype, steps=5, coefficients="jordan"):
     matrix = matrix.to(route.device, torch.promote_types(dtype, torch.float32))
     options = {"ns_steps": steps, "ns_coefficients": coefficients, "ns_dtype": dtype}
     return update_of(matrix, ns_backend=route.backend, **options)
+
+
+def assert_contract(route, matrix, dtype, steps=5, coefficients="jordan"):
+    iteration = {"steps": steps, "coefficients": coefficients}
+    exact = plain_loop(matrix, torch.float64, **iteration)
+    found = error(result_of(route, matrix, dtype, **iteration), exact)
+    assert found <= allowed_error(matrix, dtype, exact, **iteration)
 
 
 @functools.cache
@@ -92,6 +116,63 @@ def test_random_spectra(route, short, extra, tall, rank, decay, scale, steps, dt
     assert error(result_of(route, matrix, dtype, steps), exact) <= allowed
 
 
+@settings(max_examples=200)
+@given(
+    seed=st.integers(0, 2**32),
+    table=st.sampled_from(TABLES),
+    dtype=st.sampled_from([torch.bfloat16, *DTYPES]),
+)
+def test_correlated_rounding_errors(route, seed, table, dtype):
+    coefficients, steps = table
+    assume(dtype != torch.float64 or steps <= 5)
+    assert_contract(route, correlated_matrix(seed, 120), dtype, steps, coefficients)
+
+
+@settings(max_examples=150)
+@given(seed=st.integers(0, 2**32))
+def test_correlated_rounding_errors_by_default(route, seed):
+    assert_contract(route, correlated_matrix(seed, 60), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("rows", "copies", "columns", "dtype", "steps", "coefficients"),
+    [
+        (11, 2, 24, torch.bfloat16, 5, "you"),
+        (43, 4, 768, torch.bfloat16, 5, "polar_express"),
+        (2, 48, 96, torch.bfloat16, 12, "jordan"),
+        (1, 300, 300, torch.float32, 5, "jordan"),
+        (2, 40, 200, torch.float32, 7, "jordan"),
+        (2, 40, 200, torch.float16, 10, "jordan"),
+    ],
+    ids=str,
+)
+def test_repeated_rows(route, rows, copies, columns, dtype, steps, coefficients):
+    matrix = torch.randn(rows, columns).repeat(copies, 1)
+    assert_contract(route, matrix, dtype, steps, coefficients)
+
+
+def test_polar_express_keeps_the_singular_values_of_paired_rows_in_bounds(route):
+    matrix = torch.randn(128, 512).repeat_interleave(2, 0) + 0.01 * torch.randn(256, 512)
+    result = result_of(route, matrix, torch.bfloat16, coefficients="polar_express")
+    assert torch.linalg.matrix_norm(result.cpu(), 2).item() == pytest.approx(1.14, abs=0.01)
+
+
+@pytest.mark.parametrize(("rows", "copies", "columns"), [(11, 2, 88), (70, 8, 560)])
+def test_the_default_restarts_on_repeated_rows(route, rows, copies, columns):
+    """In a single run they come out 2% to 5% wrong, and now and then beyond the contract."""
+    matrix = torch.randn(rows, columns).repeat(copies, 1)
+    assert error(result_of(route, matrix, torch.bfloat16), by_svd(matrix)) < 0.012
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_jitter_that_float16_sees_and_bfloat16_does_not(route, seed):
+    """Each matrix lies on a boundary between two float16 numbers."""
+    torch.manual_seed(seed)
+    first = 0.125 + (8 * seed + 0.5) * 2.0**-13
+    matrix = torch.tensor([first, math.sqrt(1 / 24 - first**2)]).repeat(6, 4)
+    assert_contract(route, matrix * (1 + 1e-5 * torch.randn(6, 8)), torch.bfloat16)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (2, 100_003), (50_001, 7), (17, 33)])
 def test_extreme_shapes(route, shape):
     matrix = torch.randn(shape)
@@ -132,3 +213,14 @@ def test_real_gradients(route, real_gradients, dtype):
             torch.float64: 1e-12,
         }[dtype]
         assert error(result_of(route, gradient, dtype), exact) <= allowed, name
+
+
+@pytest.mark.parametrize("coefficients", ["jordan", "polar_express", "you"])
+def test_gradients_of_the_demo_model(route, coefficients):
+    gradients = demo_gradients()
+    assert len(gradients) == 18
+    for name, gradient in gradients.items():
+        exact = plain_loop(gradient, torch.float64, coefficients=coefficients)
+        plain = plain_loop(gradient, torch.bfloat16, coefficients=coefficients, emulate=True)
+        result = result_of(route, gradient, torch.bfloat16, coefficients=coefficients)
+        assert error(result, exact) <= error(plain, exact) / 3, name

@@ -3,7 +3,7 @@
 use muon_adamw::batching::{self, Limits, Member};
 use muon_adamw::geometry::Geometry;
 use muon_adamw::options::{self, Dtype, Options};
-use muon_adamw::recipe::{Arithmetic, Product, Recipe, working_dtype};
+use muon_adamw::recipe::{Arithmetic, Product, Recipe, Run};
 use muon_adamw::state;
 use pyo3::exceptions::{PyAttributeError, PyValueError};
 use pyo3::prelude::*;
@@ -13,8 +13,10 @@ use crate::errors::exception;
 use crate::schema::StateEntry;
 use crate::values::{settings, to_python};
 
-/// (target, left, right, α, β, γ).
-type ProductTuple = (usize, usize, usize, f64, f64, f64);
+/// (target, left, right, α, β, γ, δ).
+type ProductTuple = (usize, usize, usize, f64, f64, f64, f64);
+/// (dtype, growth, shift, products).
+type RunTuple = (&'static str, f64, f64, Vec<ProductTuple>);
 
 pub fn dtype(name: &str) -> PyResult<Dtype> {
     Dtype::from_name(name).ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
@@ -75,20 +77,15 @@ impl PyOptions {
         (self.0.ns_coefficients.norm_margin(), table.into_iter().map(Into::into).collect())
     }
 
-    fn working_dtype(&self, fast_float16: bool) -> &'static str {
-        working_dtype(&self.0, fast_float16).name()
-    }
-
-    fn runs(&self, short: usize, long: usize) -> Vec<(f64, Vec<ProductTuple>)> {
-        let recipe = Recipe::new(&self.0, Arithmetic::General, short, long);
-        let tuple = |&Product { target, left, right, alpha, beta, gamma }: &Product| {
-            (target as usize, left as usize, right as usize, alpha, beta, gamma)
+    fn runs(&self, short: usize, long: usize, fast_float16: bool) -> Vec<RunTuple> {
+        let arithmetic = if fast_float16 { Arithmetic::Float16 } else { Arithmetic::General };
+        let product = |&Product { target, left, right, alpha, beta, gamma, delta }: &Product| {
+            (target as usize, left as usize, right as usize, alpha, beta, gamma, delta)
         };
-        recipe
-            .runs
-            .iter()
-            .map(|run| (run.growth, run.products.iter().map(tuple).collect()))
-            .collect()
+        let run = |Run { precision, products, growth, shift }: &Run| {
+            (precision.dtype().name(), *growth, *shift, products.iter().map(product).collect())
+        };
+        Recipe::new(&self.0, arithmetic, short, long).runs.iter().map(run).collect()
     }
 
     fn scratch_bytes(&self, shape: Vec<usize>, state: &str, working: &str) -> PyResult<usize> {

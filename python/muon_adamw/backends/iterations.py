@@ -9,16 +9,24 @@ _R, _Q = 0, 2  # Slots of the recipe.
 _STRIP = 512  # Symmetric products skip blocks of at least this side.
 _MOST_STRIPS = 8
 
-Product = tuple[int, int, int, float, float, float]
-"""target ← α·left·right + β·left + γ·I, as (target, left, right, α, β, γ)."""
+Product = tuple[int, int, int, float, float, float, float]
+"""target ← α·left·right + β·left + δ·right + γ·I, as (target, left, right, α, β, γ, δ)."""
+
+
+class Run(NamedTuple):
+    """R ← XXᵀ, then the products, then X ← QX + shift·X."""
+
+    dtype: torch.dtype
+    growth: float
+    """The factor on the smallest singular values."""
+    shift: float
+    products: tuple[Product, ...]
 
 
 class Recipe(NamedTuple):
-    dtype: torch.dtype
     norm_margin: float
     eps: float
-    runs: tuple[tuple[float, tuple[Product, ...]], ...]
-    """Each run's growth of small singular values, and its products."""
+    runs: tuple[Run, ...]
 
 
 class PlainLoop(NamedTuple):
@@ -52,18 +60,39 @@ def run_recipe(matrix: Tensor, recipe: Recipe) -> Tensor:
     """Returns float32 or float64, so that the result is not rounded on its way to a weight."""
     tall = matrix.size(-2) > matrix.size(-1)
     x, gain = _normalize(matrix.reshape(-1, *matrix.shape[-2:]), recipe)
-    for growth, products in recipe.runs:
-        wide = x.mT if tall else x
-        slots = {_R: _symmetric_product(wide, wide.mT, 1.0, 0.0).mul_(gain.square())}
-        for target, left, right, alpha, beta, gamma in products:
-            slots[target] = _symmetric_product(slots[left], slots[right], alpha, beta)
-            if gamma:
-                slots[target].diagonal(dim1=-2, dim2=-1).add_(gamma)
+    for run in recipe.runs:
+        unrounded, x = x, x.to(run.dtype)
+        # Rounding to float16 gives a matrix of low rank new directions, which every later step
+        # would enlarge. So what it drops goes around the run, as small singular values would.
+        is_rounded = run.dtype == torch.float16 != unrounded.dtype
+        remainder = unrounded.sub_(x) if is_rounded else None
+        del unrounded
+        gain = gain.to(torch.promote_types(run.dtype, torch.float32))
+        q = _polynomial(x.mT if tall else x, gain, run)
         # Moves as much of the gain into X as the run's growth makes room for.
-        absorbed = gain.clamp_min(1 / max(growth, 1.0))
-        q, gain = slots[_Q].mul_(absorbed), gain / absorbed
-        x = x @ q.mT if tall else q @ x
+        absorbed = gain.clamp_min(1 / max(run.growth, 1.0))
+        q, gain = q.mul_(absorbed), gain / absorbed
+        product = x @ q.mT if tall else q @ x
+        if run.shift:
+            product.addcmul_(x, absorbed, value=run.shift)
+        if remainder is not None:
+            product.addcmul_(remainder, absorbed, value=run.growth)
+        x = product
+        del q, product, remainder
     return (x * gain).view(matrix.shape)
+
+
+def _polynomial(wide: Tensor, gain: Tensor, run: Run) -> Tensor:
+    """The run's Q for the matrices gain·wide."""
+    slots = {_R: _symmetric_product(wide, wide.mT, 1.0, 0.0).mul_(gain.square())}
+    for target, left, right, alpha, beta, gamma, delta in run.products:
+        product = _symmetric_product(slots[left], slots[right], alpha, beta)
+        if delta:
+            product.add_(slots[right], alpha=delta)
+        if gamma:
+            product.diagonal(dim1=-2, dim2=-1).add_(gamma)
+        slots[target] = product
+    return slots[_Q]
 
 
 def _normalize(stack: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
@@ -71,14 +100,15 @@ def _normalize(stack: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
 
     Kept apart, a matrix far smaller than eps does not underflow in float16.
     """
-    wide_dtype = torch.promote_types(torch.promote_types(stack.dtype, recipe.dtype), torch.float32)
+    wide_dtype = torch.promote_types(stack.dtype, recipe.runs[0].dtype)
+    wide_dtype = torch.promote_types(wide_dtype, torch.float32)
     peak = torch.linalg.vector_norm(stack, float("inf"), dim=(1, 2), keepdim=True).to(wide_dtype)
     peak = peak.clamp_min(torch.finfo(wide_dtype).tiny)
     unit = stack / peak  # Its squares can neither overflow nor vanish.
     rows = torch.linalg.vector_norm(unit, dim=2, keepdim=True)
     norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(1e-18)
     gain = norm / (recipe.norm_margin * norm + recipe.eps / peak)
-    return unit.div_(norm).to(recipe.dtype), gain
+    return unit.div_(norm), gain
 
 
 def _symmetric_product(left: Tensor, right: Tensor, alpha: float, beta: float) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._tensors import FLOATS
-from .iterations import PlainLoop, Recipe, run_plain, run_recipe
+from .._tensors import FLOATS, NAMES
+from .iterations import PlainLoop, Recipe, Run, run_plain, run_recipe
 
 FAST_FLOAT16_DEVICES = {"cuda", "mps", "xpu"}  # ROCm calls itself "cuda".
 
@@ -18,27 +18,34 @@ _compiled: dict[object, Callable[[Tensor, Any], Tensor]] = {}
 
 
 def working_dtype(options: _core.Options, device: torch.device) -> str:
-    """The type that products are made in."""
-    if options.ns_dtype == "float64" and device.type == "mps":
-        raise ValueError("Apple GPUs have no float64; use float32 for ns_dtype")
+    """The widest type that products are made in."""
+    program = _program(options, device, 1, 1)  # Types do not depend on the shape.
+    return NAMES[program.dtype if isinstance(program, PlainLoop) else program.runs[0].dtype]
+
+
+def _program(
+    options: _core.Options, device: torch.device, short: int, long: int
+) -> PlainLoop | Recipe:
+    dtypes = FLOATS
+    if device.type == "mps":
+        if options.ns_dtype == "float64":
+            raise ValueError("Apple GPUs have no float64; use float32 for ns_dtype")
+        dtypes = FLOATS | {"float64": torch.float32}
+    margin, table = options.coefficient_table()
     if options.ns_backend == "plain":
-        return str(options.ns_dtype)
-    return options.working_dtype(device.type in FAST_FLOAT16_DEVICES)
+        return PlainLoop(FLOATS[options.ns_dtype], margin, options.ns_eps, tuple(table))
+    listed = options.runs(short, long, device.type in FAST_FLOAT16_DEVICES)
+    runs = (Run(dtypes[name], growth, shift, tuple(each)) for name, growth, shift, each in listed)
+    return Recipe(margin, options.ns_eps, tuple(runs))
 
 
 def orthogonalize(matrix: Tensor, options: _core.Options, compiled: bool) -> Tensor:
     """Iterates on the last two axes. The result is a new tensor, at least as precise as asked."""
-    name = working_dtype(options, matrix.device)
-    margin, table = options.coefficient_table()
-    plain = options.ns_backend == "plain"
-    function: Callable[[Tensor, Any], Tensor] = run_plain if plain else run_recipe
-    program: Any
-    if plain:
-        program = PlainLoop(FLOATS[name], margin, options.ns_eps, tuple(table))
-    else:
-        runs = options.runs(*sorted(matrix.shape[-2:]))
-        frozen = tuple((growth, tuple(products)) for growth, products in runs)
-        program = Recipe(FLOATS[name], margin, options.ns_eps, frozen)
+    program = _program(options, matrix.device, *sorted(matrix.shape[-2:]))
+    function: Callable[[Tensor, Any], Tensor] = run_plain
+    in_float32 = False
+    if isinstance(program, Recipe):
+        function, in_float32 = run_recipe, any(run.dtype == torch.float32 for run in program.runs)
     if compiled:
         key = (function, program, matrix.shape, matrix.stride(), matrix.device, matrix.dtype)
         function = _compiled.get(key) or _compiled.setdefault(key, _compile(function))
@@ -47,7 +54,7 @@ def orthogonalize(matrix: Tensor, options: _core.Options, compiled: bool) -> Ten
     autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     with (
         torch.autocast(kind, enabled=False) if autocast else nullcontext(),
-        _true_float32(kind) if name == "float32" and not plain else nullcontext(),
+        _true_float32(kind) if in_float32 else nullcontext(),
     ):
         return function(matrix, program)
 

@@ -3,42 +3,60 @@
 use candle_core::{DType, Result, Tensor};
 use muon_adamw::Options;
 use muon_adamw::options::Dtype;
-use muon_adamw::recipe::{self, Arithmetic, Product, Recipe, Slot};
+use muon_adamw::recipe::{Arithmetic, Precision, Product, Recipe, Run, Slot};
 
-use crate::types::candle_dtype;
+/// It has no 16-bit runs: candle has no product that adds a term, so each would be rounded
+/// several times.
+fn recipe(options: &Options, short: usize, long: usize) -> Recipe {
+    Recipe::new(options, Arithmetic::General, short, long)
+}
 
-/// The type of the products. It is never a 16-bit one: candle has no product that adds a term, so
-/// each would be rounded several times.
+/// The widest type of the products, which does not depend on the shape.
 pub(super) fn working_dtype(options: &Options) -> Dtype {
-    recipe::working_dtype(options, false)
+    recipe(options, 1, 1).runs[0].precision.dtype()
 }
 
 /// Takes and returns (matrices, rows, columns).
 pub(super) fn orthogonalize(options: &Options, stack: &Tensor) -> Result<Tensor> {
     let (_, rows, columns) = stack.dims3()?;
-    let (short, long, working) = (rows.min(columns), rows.max(columns), working_dtype(options));
-    let recipe = Recipe::new(options, Arithmetic::General, short, long);
+    let recipe = recipe(options, rows.min(columns), rows.max(columns));
     let turned = |x: Tensor| if rows > columns { x.t() } else { Ok(x) };
+    // Metal has no float64 products, so they are tried there only if they were asked for.
+    let has_float64 = !stack.device().is_metal() || options.ns_dtype == Dtype::Float64;
+    let dtype = |run: &Run| match run.precision {
+        Precision::Float64 if has_float64 => DType::F64,
+        _ => DType::F32,
+    };
 
-    let dtype = candle_dtype(working.widened());
-    let precise = stack.to_dtype(if dtype == DType::F64 { dtype } else { stack.dtype() })?;
-    let mut x = turned(normalize(&precise, &recipe)?.to_dtype(dtype)?)?.contiguous()?;
-    let identity = Tensor::eye(short, dtype, stack.device())?;
+    let first = dtype(&recipe.runs[0]);
+    let precise = stack.to_dtype(if first == DType::F64 { first } else { stack.dtype() })?;
+    let mut x = turned(normalize(&precise, &recipe)?.to_dtype(first)?)?.contiguous()?;
     for run in &recipe.runs {
-        let gram = x.matmul(&x.t()?)?;
-        let mut slots = [gram.clone(), gram.clone(), gram];
-        for &Product { target, left, right, alpha, beta, gamma } in &run.products {
-            let left = &slots[left as usize];
-            let mut result = left.matmul(&slots[right as usize])?;
-            if (alpha, beta, gamma) != (1.0, 0.0, 0.0) {
-                result =
-                    ((result * alpha)? + (left * beta)?)?.broadcast_add(&(&identity * gamma)?)?;
-            }
-            slots[target as usize] = result;
-        }
-        x = slots[Slot::Q as usize].matmul(&x)?;
+        x = x.to_dtype(dtype(run))?;
+        x = add_scaled(polynomial(&x, run)?.matmul(&x)?, &x, run.shift)?;
     }
     turned(x)?.to_dtype(stack.dtype())
+}
+
+/// The run's Q for a stack of wide matrices.
+fn polynomial(x: &Tensor, run: &Run) -> Result<Tensor> {
+    let identity = Tensor::eye(x.dim(1)?, x.dtype(), x.device())?;
+    let gram = x.matmul(&x.t()?)?;
+    let mut slots = [gram.clone(), gram.clone(), gram];
+    for &Product { target, left, right, alpha, beta, gamma, delta } in &run.products {
+        let (left, right) = (&slots[left as usize], &slots[right as usize]);
+        let product = left.matmul(right)?;
+        let mut sum = if alpha == 1.0 { product } else { (product * alpha)? };
+        for (term, factor) in [(left, beta), (right, delta), (&identity, gamma)] {
+            sum = add_scaled(sum, term, factor)?;
+        }
+        slots[target as usize] = sum;
+    }
+    Ok(slots[Slot::Q as usize].clone())
+}
+
+fn add_scaled(sum: Tensor, term: &Tensor, factor: f64) -> Result<Tensor> {
+    if factor == 0.0 { Ok(sum) } else { sum.broadcast_add(&(term * factor)?) }
 }
 
 /// X / (margin·‖X‖ + eps), by way of X / max|X|, whose squares can neither overflow nor vanish.

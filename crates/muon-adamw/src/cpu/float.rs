@@ -9,14 +9,14 @@ use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, MatRef, Par};
 
-use super::engine::{Engine, iterate};
+use super::engine::{Engine, Iteration};
 use super::lines::Orientation;
 use super::plane::{Extent, Plane, span};
 use super::real::{Real, vectorized};
 use super::scratch::{Buffer, bytes_for};
 use super::team::Team;
 use crate::geometry::Matrix;
-use crate::recipe::{Product, Recipe, Slot};
+use crate::recipe::{Precision, Product, Shortcut, Slot};
 
 const LARGEST_TILE: usize = 384;
 
@@ -81,17 +81,21 @@ pub(super) fn scratch_bytes<T: Real>(matrix: Matrix) -> usize {
     bytes_for::<T>(Extent::most_elements(matrix, 1)) + 4 * bytes_for::<T>(side * slot_stride(side))
 }
 
-/// Runs the recipe, and returns the plane that holds the result, and its gain. The products are
-/// always done in `orientation`, because their rounding could depend on it.
+/// The scratch that [`orthogonalize_copy`] needs beside the plane.
+pub(super) fn copy_scratch_bytes<T: Real>(matrix: Matrix) -> usize {
+    bytes_for::<T>(Extent::most_elements(matrix, 1)) + scratch_bytes::<T>(matrix)
+}
+
+/// Takes the runs of `T`'s precision, and returns the plane that holds the result. The products
+/// are always done in `orientation`, because their rounding could depend on it.
 pub(super) fn orthogonalize<'a, T: Real>(
     matrix: Matrix,
     plane: Plane<'a, T>,
     orientation: Orientation,
-    recipe: &Recipe,
-    prescale: f64,
+    iteration: &mut Iteration<'_>,
     mut scratch: &'a mut [u8],
     team: Team<'_>,
-) -> (Plane<'a, T>, f64) {
+) -> Plane<'a, T> {
     let side = matrix.sides().0;
     let spare_x = Buffer::carve(&mut scratch, Extent::most_elements(matrix, 1));
     let [r, p, q, spare_slot] = std::array::from_fn(|_| {
@@ -100,9 +104,40 @@ pub(super) fn orthogonalize<'a, T: Real>(
     });
     let mut engine = Float { x: plane, spare_x, slots: [r, p, q], spare_slot, team };
     engine.turn(Extent::new(matrix, orientation, 1));
-    let gain = iterate(&mut engine, recipe, side, prescale);
+    let is_double = size_of::<T>() == size_of::<f64>();
+    iteration.advance(&mut engine, if is_double { Precision::Float64 } else { Precision::Float32 });
     engine.turn(plane.extent);
-    (engine.x, gain)
+    engine.x
+}
+
+/// As [`orthogonalize`], for early runs on a plane that is laid out for a later engine. The
+/// result returns to that plane.
+pub(super) fn orthogonalize_copy<T: Real>(
+    matrix: Matrix,
+    plane: Plane<'_, f32>,
+    orientation: Orientation,
+    iteration: &mut Iteration<'_>,
+    mut scratch: &mut [u8],
+    team: Team<'_>,
+) {
+    let data = Buffer::<T>::carve(&mut scratch, Extent::most_elements(matrix, 1));
+    let copy = Plane { data, extent: Extent::new(matrix, plane.extent.orientation, 1) };
+    convert(copy, plane, team);
+    convert(plane, orthogonalize(matrix, copy, orientation, iteration, scratch, team), team);
+}
+
+/// Copies between two planes of one orientation.
+fn convert<T: Real, S: Real>(target: Plane<'_, T>, source: Plane<'_, S>, team: Team<'_>) {
+    const LINES_PER_TASK: usize = 32;
+    let Extent { lines, length, .. } = source.extent;
+    team.for_each(lines.div_ceil(LINES_PER_TASK), |task| {
+        for line in span(task, LINES_PER_TASK, lines) {
+            // SAFETY: each task has its own lines of both planes.
+            let (to, from) =
+                unsafe { (target.line(line, 0..length), source.line(line, 0..length)) };
+            to.iter_mut().zip(from).for_each(|(to, from)| *to = from.cast());
+        }
+    });
 }
 
 fn tile_size(side: usize) -> usize {
@@ -119,6 +154,15 @@ fn copy<T: Real>(mut target: MatMut<'_, T>, source: MatRef<'_, T>) {
             let square = source.submatrix(row, column, rows, columns);
             target.rb_mut().submatrix_mut(row, column, rows, columns).copy_from(square);
         }
+    }
+}
+
+/// Writes or adds `factor`·`source` to `target`.
+fn scale_into<T: Real>(target: MatMut<'_, T>, accumulate: Accum, source: MatRef<'_, T>, factor: T) {
+    let pairs = faer::zip!(target, source);
+    match accumulate {
+        Accum::Replace => pairs.for_each(|faer::unzip!(to, from)| *to = factor * *from),
+        Accum::Add => pairs.for_each(|faer::unzip!(to, from)| *to += factor * *from),
     }
 }
 
@@ -152,16 +196,16 @@ impl<T: Real> Float<'_, '_, T> {
         }
     }
 
-    /// `target` ← α·`left`·`right` + β·`left` + γ·I, from the lower triangle.
+    /// `target` ← α·`left`·`right` + β·`left` + δ·`right` + γ·I, from the lower triangle.
     fn symmetric_product(
         &mut self,
         target: Slot,
         left: MatRef<'_, T>,
         right: MatRef<'_, T>,
-        factors: [f64; 3],
+        factors: [f64; 4],
     ) {
         let (output, side) = (self.spare_slot, left.nrows());
-        let [alpha, beta, gamma] = factors.map(T::from_f64);
+        let [alpha, beta, gamma, delta] = factors.map(T::from_f64);
         let size = tile_size(side);
         self.team.for_each(super::triangle::count(side.div_ceil(size)), |task| {
             let (row, column) = super::triangle::cell(task);
@@ -169,10 +213,12 @@ impl<T: Real> Float<'_, '_, T> {
             // SAFETY: each task has its own tile and its mirror image, in the spare slot.
             let mut tile = unsafe { output.tile(rows.clone(), columns.clone()) };
             let mut accumulate = Accum::Replace;
-            if beta != T::ZERO {
-                accumulate = Accum::Add;
-                let linear = left.get(rows.clone(), columns.clone());
-                faer::zip!(tile.rb_mut(), linear).for_each(|faer::unzip!(d, a)| *d = beta * *a);
+            for (factor, term) in [(beta, left), (delta, right)] {
+                if factor != T::ZERO {
+                    let term = term.get(rows.clone(), columns.clone());
+                    scale_into(tile.rb_mut(), accumulate, term, factor);
+                    accumulate = Accum::Add;
+                }
             }
             let (left, right) = (left.get(rows.clone(), ..), right.get(.., columns.clone()));
             if row == column {
@@ -206,7 +252,7 @@ impl<T: Real> Engine for Float<'_, '_, T> {
     fn gram(&mut self, scale: impl FnOnce(f64) -> f64) {
         // SAFETY: the product writes to the spare slot.
         let x = unsafe { Tiled::of_plane(self.x).whole() };
-        self.symmetric_product(Slot::R, x, x.transpose(), [1.0, 0.0, 0.0]);
+        self.symmetric_product(Slot::R, x, x.transpose(), [1.0, 0.0, 0.0, 0.0]);
         let (r, scale) = (self.slots[Slot::R as usize], T::from_f64(scale(self.trace())));
         // SAFETY: no task is running.
         let values = unsafe { r.data.get_mut(0..r.shape[1] * r.strides[1]) };
@@ -224,7 +270,7 @@ impl<T: Real> Engine for Float<'_, '_, T> {
             product.target,
             left,
             right,
-            [product.alpha, product.beta, product.gamma],
+            [product.alpha, product.beta, product.gamma, product.delta],
         );
     }
 
@@ -234,19 +280,24 @@ impl<T: Real> Engine for Float<'_, '_, T> {
         r.diagonal().column_vector().iter().map(|value| value.cast::<f64>()).sum()
     }
 
-    fn apply(&mut self) {
+    fn has_parallel_rows(&self) -> bool {
+        // SAFETY: no task is running.
+        let r = unsafe { self.slots[Slot::R as usize].whole() };
+        let at = |i, j| r[(i, j)].cast::<f32>();
+        let are_parallel = |i, j| at(i, j).powi(2) > Shortcut::PARALLEL * at(i, i) * at(j, j);
+        (0..r.nrows()).any(|i| (0..i).any(|j| are_parallel(i, j)))
+    }
+
+    fn apply(&mut self, shift: f64) {
         // SAFETY: `replace_x` writes to the other buffer.
         let (q, x) =
             unsafe { (self.slots[Slot::Q as usize].whole(), Tiled::of_plane(self.x).whole()) };
-        self.replace_x(self.x.extent, |tile, rows, columns| {
-            matmul(
-                tile,
-                Accum::Replace,
-                q.get(rows, ..),
-                x.get(.., columns),
-                T::from_f64(1.0),
-                Par::Seq,
-            );
+        self.replace_x(self.x.extent, |mut tile, rows, columns| {
+            let (q_rows, x_columns) = (q.get(rows.clone(), ..), x.get(.., columns.clone()));
+            matmul(tile.rb_mut(), Accum::Replace, q_rows, x_columns, T::from_f64(1.0), Par::Seq);
+            if shift != 0.0 {
+                scale_into(tile, Accum::Add, x.get(rows, columns), T::from_f64(shift));
+            }
         });
     }
 }

@@ -14,12 +14,12 @@ mod tile;
 pub(super) use products::scratch_bytes;
 
 use self::arch::Portable;
+use super::engine::Iteration;
 use super::lines::Orientation;
 use super::plane::{Extent, Plane};
 use super::team::Team;
 use crate::geometry::Matrix;
 use crate::options::choice;
-use crate::recipe::Recipe;
 
 /// The rows of a panel. Planes are padded to multiples of it.
 pub(super) const PANEL: usize = 16;
@@ -91,15 +91,14 @@ impl InstructionSet {
 }
 
 impl Kernel {
-    /// Runs the recipe on the plane, in place, and returns its gain.
+    /// Takes the 16-bit runs on the plane, in place.
     pub(super) fn orthogonalize<'a>(
         self,
         plane: Plane<'a, f32>,
-        recipe: &Recipe,
-        prescale: f64,
+        iteration: &mut Iteration<'_>,
         scratch: &'a mut [u8],
         team: Team<'_>,
-    ) -> f64 {
+    ) {
         let has_short_lines = plane.extent.length < PANEL;
         let x = if has_short_lines {
             short_lines::spread(plane)
@@ -108,12 +107,10 @@ impl Kernel {
             unsafe { plane.clear_padding(PANEL) };
             plane
         };
-        let gain =
-            with_vector!(self, v => products::orthogonalize(v, x, recipe, prescale, scratch, team));
+        with_vector!(self, v => products::orthogonalize(v, x, iteration, scratch, team));
         if has_short_lines {
             short_lines::squeeze(x);
         }
-        gain
     }
 }
 

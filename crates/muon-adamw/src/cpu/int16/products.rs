@@ -7,13 +7,13 @@ use super::arch::{Vector, load, store};
 use super::pack::{Line, Packed, SQUARES, Square};
 use super::symmetric::{SQUARE, Symmetric};
 use super::tile;
-use crate::cpu::engine::{Engine, iterate};
+use crate::cpu::engine::{Engine, Iteration};
 use crate::cpu::plane::{Plane, span};
 use crate::cpu::scratch::{Buffer, bytes_for};
 use crate::cpu::team::Team;
 use crate::cpu::triangle;
 use crate::geometry::Matrix;
-use crate::recipe::{Product, Recipe, Slot};
+use crate::recipe::{Precision, Product, Shortcut, Slot};
 
 const TASKS_PER_THREAD: usize = 12;
 
@@ -40,18 +40,17 @@ pub(in crate::cpu) fn scratch_bytes(matrix: Matrix) -> usize {
 pub(super) fn orthogonalize<'a, V: Vector>(
     v: V,
     x: Plane<'a, f32>,
-    recipe: &Recipe,
-    prescale: f64,
+    iteration: &mut Iteration<'_>,
     mut scratch: &'a mut [u8],
     team: Team<'_>,
-) -> f64 {
+) {
     let (count, length) = (x.extent.lines, x.extent.length);
     let side = count.min(length);
     let lines = Buffer::carve(&mut scratch, packed_x_lines(count, length));
     let by_lines = Packed { lines, rows: count, depth: length };
     let by_places = Packed { lines, rows: length, depth: count };
     let slots = std::array::from_fn(|_| Symmetric::carve(&mut scratch, side));
-    iterate(&mut Int16 { v, x, by_lines, by_places, slots, team }, recipe, side, prescale)
+    iteration.advance(&mut Int16 { v, x, by_lines, by_places, slots, team }, Precision::Sixteen);
 }
 
 impl<'a, V: Vector> Int16<'a, '_, V> {
@@ -205,6 +204,7 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
     fn multiply(&mut self, product: &Product) {
         let [target, left, right] =
             [product.target, product.left, product.right].map(|slot| self.slots[slot as usize]);
+        debug_assert_eq!(product.delta, 0.0);
         let factors = [product.alpha, product.beta, product.gamma].map(|factor| factor as f32);
         self.symmetric_product(
             target,
@@ -222,7 +222,16 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
         unsafe { r.diagonal.get(0..r.packed.depth) }.iter().copied().map(f64::from).sum()
     }
 
-    fn apply(&mut self) {
+    fn has_parallel_rows(&self) -> bool {
+        // SAFETY: no task is running.
+        self.v.enable(
+            #[inline(always)]
+            || unsafe { self.slots[Slot::R as usize].has_correlation_above(Shortcut::PARALLEL) },
+        )
+    }
+
+    fn apply(&mut self, shift: f64) {
+        debug_assert_eq!(shift, 0.0);
         let (q, wide) = (self.slots[Slot::Q as usize], self.x.extent.wide);
         let x = self.pack_x(!wide);
         let (left, right) = if wide { (q.packed, x) } else { (x, q.packed) };

@@ -54,6 +54,31 @@ impl<'a> Symmetric<'a> {
         self.diagonal.at(panel * PANEL..(panel + 1) * PANEL)
     }
 
+    /// Whether the square of an entry off the diagonal exceeds `limit` times the product of the
+    /// diagonal entries in its row and its column.
+    ///
+    /// # Safety
+    /// The matrix must be finished and at rest.
+    #[inline(always)]
+    pub(super) unsafe fn has_correlation_above(self, limit: f32) -> bool {
+        let mut excess = [0.0_f32; PANEL];
+        for row in 0..self.packed.panels() {
+            for column in 0..=row {
+                // SAFETY: these are one square and two panels' diagonals, which nothing writes to.
+                let (square, [down, across]) = unsafe {
+                    let square = &*self.square(row, column).start.cast::<[[f32; PANEL]; PANEL]>();
+                    (square, [row, column].map(|at| &*self.diagonal_of(at).cast::<[f32; PANEL]>()))
+                };
+                for (line, first) in square.iter().zip(down) {
+                    for ((most, entry), second) in excess.iter_mut().zip(line).zip(across) {
+                        *most = most.max(entry * entry - limit * first * second);
+                    }
+                }
+            }
+        }
+        excess.iter().any(|&most| most > 0.0)
+    }
+
     /// Starts one square of α·A·B + β·A + γ·I with every term but the product of the packed parts.
     /// `self` may be an operand. Until `finish`, the new diagonal lies in the squares.
     ///

@@ -4,21 +4,13 @@
 //! Newton-Schulz) leaves the wide X alone for a *run* of steps, and works on small symmetric
 //! matrices instead: R ← PRP and Q ← QP, then X ← QX once. The standard form is runs of one step.
 
-use crate::options::{Dtype, Options, Triple};
+mod schedule;
+mod steps;
 
-/// A run multiplies small singular values by the product of its `a`s, and the rounding errors of
-/// R by the square of that. Three default steps make 41.
-const SAFE_GROWTH: f64 = 64.0;
-/// What int16 bears if the matrix has many directions that matter. Five default steps make 485.
-const HIGH_RANK_GROWTH: f64 = 500.0;
-/// Over all runs, 16-bit rounding noise in a null space stays below the real directions up to
-/// this growth. Seven default steps make 5,753.
-const SIXTEEN_BIT_GROWTH: f64 = 6000.0;
-/// In floating point, real gradients with at most this short side come out up to three times more
-/// accurate with the restart after step 2, and larger ones with it after step 3.
-const FEW_DIRECTIONS: usize = 128;
-/// Q is never corrected within a run, so errors also add up with its length.
-const LONGEST_RUN: usize = 5;
+pub use self::schedule::{Precision, allows_sixteen_bits};
+use self::schedule::{may_join, schedule};
+use self::steps::{Step, growth};
+use crate::options::{Dtype, Options, Triple};
 
 /// One of the three small symmetric matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +23,8 @@ pub enum Slot {
     Q,
 }
 
-/// `target` ← α·`left`·`right` + β·`left` + γ·I. All three commute and are symmetric, so one
-/// triangle is enough. The target may be an operand.
+/// `target` ← α·`left`·`right` + β·`left` + δ·`right` + γ·I. All three commute and are symmetric,
+/// so one triangle is enough. The target may be an operand. In 16 bits δ is zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Product {
@@ -42,35 +34,62 @@ pub struct Product {
     pub alpha: f64,
     pub beta: f64,
     pub gamma: f64,
+    pub delta: f64,
 }
 
 impl Product {
     fn of(target: Slot, left: Slot, right: Slot) -> Self {
-        Self { target, left, right, alpha: 1.0, beta: 0.0, gamma: 0.0 }
+        Self { target, left, right, alpha: 1.0, beta: 0.0, gamma: 0.0, delta: 0.0 }
     }
 
     fn polynomial(target: Slot, [a, b, c]: Triple) -> Self {
-        Self { target, left: Slot::R, right: Slot::R, alpha: c, beta: b, gamma: a }
+        Self { alpha: c, beta: b, gamma: a, ..Self::of(target, Slot::R, Slot::R) }
     }
 }
 
-/// R ← XXᵀ, then the products, then X ← QX.
+/// R ← XXᵀ, then the products, then X ← QX + `shift`·X.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Run {
+    /// What the products are made in.
+    pub precision: Precision,
     /// The products, in order.
     pub products: Vec<Product>,
     /// The factor on the smallest singular values.
     pub growth: f64,
+    /// The multiple of I that the products leave out of Q. In 16 bits it is zero.
+    pub shift: f64,
 }
 
 impl Run {
-    fn new(triples: &[Triple]) -> Self {
-        let mut products = vec![Product::polynomial(Slot::Q, triples[0])];
-        for (index, &triple) in triples[1..].iter().enumerate() {
+    fn new(steps: &[Step], precision: Precision) -> Self {
+        let mut products = vec![Product::polynomial(Slot::Q, steps[0].triple)];
+        for (index, step) in steps[1..].iter().enumerate() {
             products.extend(advance(index + 1));
-            products.extend(extend_run(triple));
+            products.extend(extend_run(step.triple));
         }
-        Self { products, growth: growth(triples) }
+        Self { precision, products, growth: growth(steps), shift: 0.0 }
+    }
+
+    /// Keeps the multiples of I out of P and Q. A large diagonal entry sits at another place in
+    /// each row's sum, so equal rows would round differently, and their difference would grow.
+    fn leave_out_identity(&mut self) {
+        let mut shifts = [0.0; 3];
+        for product in &mut self.products {
+            let (left, right) = (shifts[product.left as usize], shifts[product.right as usize]);
+            product.beta += product.alpha * right;
+            product.delta = product.alpha * left;
+            shifts[product.target as usize] = product.beta * left + product.gamma;
+            product.gamma = 0.0;
+        }
+        self.shift = shifts[Slot::Q as usize];
+    }
+
+    /// Makes Q ← PQ of Q ← QP. Rounded factors do not commute, and only this order applies the
+    /// steps to X as they were applied to R. With one triangle of each product, neither does.
+    fn multiply_from_the_left(&mut self) {
+        for product in self.products.iter_mut().filter(|product| product.left == Slot::Q) {
+            std::mem::swap(&mut product.left, &mut product.right);
+        }
     }
 }
 
@@ -84,10 +103,6 @@ fn extend_run(triple: Triple) -> [Product; 2] {
     [Product::polynomial(Slot::P, triple), Product::of(Slot::Q, Slot::Q, Slot::P)]
 }
 
-fn growth(triples: &[Triple]) -> f64 {
-    triples.iter().map(|[a, ..]| a.abs()).product()
-}
-
 /// A way to finish the first of two runs without the restart, for matrices of high rank.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shortcut {
@@ -98,38 +113,37 @@ pub struct Shortcut {
 }
 
 impl Shortcut {
-    /// Whether enough directions matter to outweigh the rounding noise in the others.
-    pub fn is_safe(trace: f64, side: usize) -> bool {
-        trace >= (side as f64 / 3.0).min(32.0)
+    /// Two rows count as parallel from this squared cosine on.
+    pub const PARALLEL: f32 = 0.995;
+    /// This many directions outweigh the noise of a matrix of any size.
+    const MANY_DIRECTIONS: f64 = 32.0;
+
+    /// Whether parallel rows rule out the shortcut at this side. They put large rounding errors
+    /// straight into a null space, and a small matrix has too few directions to average them out.
+    pub fn needs_distinct_rows(side: usize) -> bool {
+        side as f64 / 3.0 < Self::MANY_DIRECTIONS
     }
-}
 
-/// Whether 16-bit arithmetic, integer or float16, meets the accuracy that the options ask for.
-/// It does only for bfloat16, and not if so many steps are taken that it would give mostly noise.
-pub fn allows_sixteen_bits(options: &Options) -> bool {
-    options.ns_dtype == Dtype::BFloat16
-        && growth(&options.ns_coefficients.table(options.ns_steps)) <= SIXTEEN_BIT_GROWTH
-}
-
-/// The type for a library's products. bfloat16 itself is never used: it is no faster than float16,
-/// and eight times as coarse.
-pub fn working_dtype(options: &Options, fast_float16: bool) -> Dtype {
-    if fast_float16 && allows_sixteen_bits(options) {
-        Dtype::Float16
-    } else {
-        options.ns_dtype.widened()
+    /// Whether enough directions matter to outweigh the rounding noise in the others, from the
+    /// trace of R before and after the probe. A trace that falls shows that few small singular
+    /// values are left to grow, so the other directions are a null space.
+    pub fn is_safe(before: f64, after: f64, side: usize) -> bool {
+        after >= (side as f64 / 3.0).min(before.max(Self::MANY_DIRECTIONS))
     }
 }
 
 /// How a back end multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Arithmetic {
-    /// Block-scaled 16-bit integers, one triangle of each symmetric product.
+    /// As `Triangular`, with block-scaled 16-bit integers where they are precise enough.
     Int16,
     /// Floating point, one triangle of each symmetric product.
     Triangular,
     /// Floating point, through a library's general products.
     General,
+    /// As `General`, with float16 where it is precise enough. bfloat16 itself is never used: it
+    /// is no faster, and eight times as coarse.
+    Float16,
 }
 
 /// The whole iteration for matrices of one shape.
@@ -139,7 +153,7 @@ pub struct Recipe {
     pub norm_margin: f64,
     /// See `norm_margin`.
     pub eps: f64,
-    /// The runs, in order.
+    /// The runs, in order. Their precision never rises.
     pub runs: Vec<Run>,
     /// Only [`Arithmetic::Int16`] has one.
     pub shortcut: Option<Shortcut>,
@@ -149,30 +163,49 @@ impl Recipe {
     /// The cheapest recipe that meets the accuracy of `options.ns_dtype` on a matrix with sides
     /// `short` ≤ `long`. The options must have passed their check.
     pub fn new(options: &Options, arithmetic: Arithmetic, short: usize, long: usize) -> Self {
-        let table = options.ns_coefficients.table(options.ns_steps);
-        let gram_pays = match arithmetic {
-            Arithmetic::Int16 => true,
-            Arithmetic::Triangular => long > short,
-            Arithmetic::General => 2 * long > 3 * short,
-        };
-        let longest = if gram_pays { LONGEST_RUN } else { 1 };
-        let restart_early = arithmetic != Arithmetic::Int16 && short <= FEW_DIRECTIONS;
-        let runs = cut_into_runs(&table, longest, restart_early);
-        let may_join = table.len() <= LONGEST_RUN && growth(&table) <= HIGH_RANK_GROWTH;
-        let shortcut = match runs[..] {
-            [first, second] if arithmetic == Arithmetic::Int16 && may_join => {
-                let steps = second.iter().map(|&triple| extend_run(triple));
-                let products = steps.collect::<Vec<_>>().join(&advance(2)[..]);
+        let steps = Step::all(options);
+        let scheduled = schedule(&steps, options.ns_dtype, arithmetic, short, long);
+        let shortcut = match scheduled[..] {
+            [(first, Precision::Sixteen), (second, _)]
+                if arithmetic == Arithmetic::Int16 && may_join(&steps) =>
+            {
+                let extensions = second.iter().map(|step| extend_run(step.triple));
+                let products = extensions.collect::<Vec<_>>().join(&advance(2)[..]);
                 Some(Shortcut { probe: advance(first.len()), products })
             }
             _ => None,
         };
+        let has_bits_to_spare = options.ns_dtype == Dtype::Float64 || allows_sixteen_bits(options);
+        let run = |(steps, precision)| {
+            let mut run = Run::new(steps, precision);
+            match precision {
+                Precision::Sixteen if arithmetic == Arithmetic::Float16 => {
+                    run.multiply_from_the_left()
+                }
+                Precision::Sixteen => {}
+                _ if has_bits_to_spare => {}
+                // Also in float64, for which a device that has none uses float32.
+                _ => run.leave_out_identity(),
+            }
+            run
+        };
         Self {
             norm_margin: options.ns_coefficients.norm_margin(),
             eps: options.ns_eps,
-            runs: runs.into_iter().map(Run::new).collect(),
+            runs: scheduled.into_iter().map(run).collect(),
             shortcut,
         }
+    }
+
+    /// Whether any run has this precision.
+    pub fn uses(&self, precision: Precision) -> bool {
+        self.runs.iter().any(|run| run.precision == precision)
+    }
+
+    /// The precisions before that of the last run, in order.
+    pub fn early_precisions(&self) -> impl Iterator<Item = Precision> {
+        let changes = self.runs.windows(2).filter(|pair| pair[0].precision != pair[1].precision);
+        changes.map(|pair| pair[0].precision)
     }
 
     /// Multiplications plus additions for one matrix, with one triangle of each symmetric
@@ -189,23 +222,6 @@ impl Recipe {
     }
 }
 
-/// The fewest safe runs. The one that is left short comes first if `restart_early`, else last.
-fn cut_into_runs(mut table: &[Triple], longest: usize, restart_early: bool) -> Vec<&[Triple]> {
-    let mut runs = Vec::new();
-    while !table.is_empty() {
-        let take = |steps: usize| match restart_early {
-            true => (&table[table.len() - steps..], &table[..table.len() - steps]),
-            false => table.split_at(steps),
-        };
-        let longer = (2..=longest.min(table.len())).map(take);
-        let (run, rest) =
-            longer.take_while(|(run, _)| growth(run) <= SAFE_GROWTH).last().unwrap_or(take(1));
-        runs.insert(if restart_early { 0 } else { runs.len() }, run);
-        table = rest;
-    }
-    runs
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -215,8 +231,10 @@ mod tests {
     fn evaluate(products: &[Product], slots: &mut [f64; 3]) {
         for product in products {
             let (left, right) = (slots[product.left as usize], slots[product.right as usize]);
-            slots[product.target as usize] =
-                product.alpha * left * right + product.beta * left + product.gamma;
+            slots[product.target as usize] = product.alpha * left * right
+                + product.beta * left
+                + product.delta * right
+                + product.gamma;
         }
     }
 
@@ -229,14 +247,15 @@ mod tests {
             let step = |x: f64, [a, b, c]: Triple| a * x + b * x.powi(3) + c * x.powi(5);
             let expected = ns_coefficients.table(ns_steps).into_iter().fold(0.3, step);
             let options = Options { ns_coefficients, ns_steps, ..Options::default() };
-            for arithmetic in [Arithmetic::Int16, Arithmetic::Triangular] {
-                let recipe = Recipe::new(&options, arithmetic, 8, 8);
+            for arithmetic in [Arithmetic::Int16, Arithmetic::Triangular, Arithmetic::Float16] {
+                let recipe = Recipe::new(&options, arithmetic, 8, 32);
                 let run = |x: f64, products: &[Product]| {
                     let mut slots = [x * x, f64::NAN, f64::NAN];
                     evaluate(products, &mut slots);
                     x * slots[Slot::Q as usize]
                 };
-                let result = recipe.runs.iter().fold(0.3, |x, each| run(x, &each.products));
+                let result =
+                    recipe.runs.iter().fold(0.3, |x, each| run(x, &each.products) + each.shift * x);
                 assert!((result - expected).abs() < 1e-10);
                 if let Some(Shortcut { probe, products }) = &recipe.shortcut {
                     let joined = [&recipe.runs[0].products[..], probe, products].concat();
