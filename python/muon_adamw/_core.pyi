@@ -176,7 +176,8 @@ class Decisions:
     def summary(self) -> dict[str, Any]: ...
 
 def route(
-    parameters: Sequence[tuple[int, str, Sequence[int], str, object]],
+    # id, name, shape, role, layout, whether the model exempts it from decay, bytes of a value
+    parameters: Sequence[tuple[int, str, Sequence[int], str, object, bool, int]],
     overrides: Sequence[object],
     per_head: bool,
 ) -> Decisions: ...

@@ -1,10 +1,11 @@
 import json
 
 import pytest
+import torch
 import transformers
 from tiny_models import tiny
 
-from muon_adamw import route
+from muon_adamw import MuonAdamW, route
 from muon_adamw.cli import main
 
 
@@ -42,6 +43,37 @@ def test_options_reach_the_routing(tmp_path, capsys):
     found = audit_json(capsys, tmp_path, "--per-head", "--override", "*.mlp.*=adamw")
     assert found["numel"]["muon"] == 4 * 768**2
     assert found["rows"][0]["matrices"] == [{"count": 36, "rows": 64, "columns": 768}]
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_memory_of_smollm2_in_bfloat16(tmp_path, capsys, key):
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+    heads = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = {"model_type": "llama", key: "bfloat16", "tie_word_embeddings": True, **sizes, **heads}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["audit", str(tmp_path)]) == 0
+    assert "Optimizer state: 1.19 GB (AdamW alone: 538 MB)" in capsys.readouterr().out
+    assert torch.get_default_dtype() == torch.float32
+
+
+def held_bytes(optimizer):
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return sum(value.nbytes for value in values if torch.is_tensor(value) and value.ndim)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_memory_is_what_the_optimizers_hold_for_the_loaded_model(tmp_path, capsys, dtype):
+    # Of a T5 in float16, transformers loads some layers in float32.
+    config = transformers.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=12, num_layers=1)
+    transformers.T5ForConditionalGeneration(config).to(dtype).save_pretrained(tmp_path)
+    found = audit_json(capsys, tmp_path)
+    model = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype="auto")
+    assert found["state_bytes"] == held_bytes(MuonAdamW.from_model(model))
+    assert found["adamw_only_state_bytes"] == held_bytes(torch.optim.AdamW(model.parameters()))
 
 
 def test_a_timm_config(tmp_path, capsys):

@@ -6,6 +6,7 @@ import sys
 import peft
 import pytest
 import timm
+import timm.optim
 import torch
 import transformers
 from tiny_models import EXPERTS, HEAD_DIM, INNER, WIDTH, tiny
@@ -90,7 +91,7 @@ def test_heads(model_type, auto_class, heads, hidden):
                 "classifier.weight": "output head",
             },
         ),
-        ("MambaForCausalLM", {"A_log": "unknown role", "conv1d.weight": "depthwise convolution"}),
+        ("MambaForCausalLM", {"A_log": "gain", "conv1d.weight": "depthwise convolution"}),
     ],
 )
 def test_other_transformers_families(name, expected):
@@ -132,7 +133,7 @@ def test_a_library_model_inside_the_users_own():
     backbone = tiny("llama", "AutoModel")
     classifier = nn.ModuleDict([("out", nn.Linear(WIDTH, 3)), ("backbone", backbone)])
     assert route(classifier)["out.weight"].reason == "output head (a guess)"
-    captioner = nn.ModuleDict([("project", nn.Linear(7, 5)), ("text", tiny("llama"))])
+    captioner = nn.ModuleDict([("project", nn.Linear(7, WIDTH)), ("text", tiny("llama"))])
     assert reasons(route(captioner), "project.weight", "lm_head.weight") == [
         "hidden matrix",
         "output head",
@@ -187,9 +188,48 @@ def test_a_saved_classifier_is_a_head():
     ]
 
 
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss", "llama4_text"])
+def test_experts_without_the_flags_of_newer_versions_get_the_same_layout(model_type):
+    def geometries():
+        keys = ("muon_shape", "muon_split_sizes", "muon_interleaved", "muon_transposed")
+        groups = route(model).param_groups
+        return {n: [g.get(key) for key in keys] for g in groups for n in g["param_names"]}
+
+    model = tiny(model_type)
+    expected = geometries()
+    for module in model.modules():
+        vars(module).pop("is_transposed", None)
+        vars(module).pop("is_concatenated", None)
+    assert geometries() == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["vit_tiny_patch16_224", "swinv2_tiny_window8_256", "xcit_nano_12_p16_224"]
+)
+def test_timm_models_keep_from_decay_what_timm_would(name):
+    with torch.device("meta"):
+        model = timm.create_model(name)
+    groups = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.1).param_groups
+    exempt = {id(p) for group in groups if not group["weight_decay"] for p in group["params"]}
+    routing = route(nn.ModuleDict({"inside": torch.compile(model, backend="eager")}))
+    decaying = {found.id for found in routing.values() if found.decay}
+    assert not exempt & decaying
+    assert {id(p) for p in model.parameters() if p.numel() > max(p.shape)} - exempt == decaying
+
+
+def test_the_projections_of_clip_are_heads():
+    with torch.device("meta"):
+        routing = route(transformers.CLIPModel(transformers.CLIPConfig()))
+    assert (
+        reasons(routing, "text_projection.weight", "visual_projection.weight")
+        == ["output head"] * 2
+    )
+
+
 def test_routing_imports_none_of_these_libraries():
     script = (
         "import sys, torch, muon_adamw; muon_adamw.route(torch.nn.Linear(2, 2));"
-        "sys.exit(bool({'transformers', 'timm', 'peft'} & set(sys.modules)))"
+        "sys.exit(bool({'transformers', 'timm', 'peft', 'diffusers', 'torchvision',"
+        "'torch_geometric', 'stable_baselines3'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -109,11 +109,11 @@ def test_names_do_not_decide():
 
 
 def test_only_the_first_convolution_reads_raw_input():
-    routing = route(nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 3, 3), nn.Conv2d(3, 8, 3)))
+    head = nn.Conv2d(8, 2, 1)
+    routing = route(nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 3, 3), nn.Conv2d(3, 8, 3), head))
     assert (routing["1.weight"].reason, routing["2.weight"].algorithm) == ("input layer", "muon")
-    assert (
-        route(nn.Sequential(nn.Embedding(9, 8), nn.Conv1d(8, 8, 3)))["1.weight"].algorithm == "muon"
-    )
+    routing = route(nn.Sequential(nn.Embedding(9, 8), nn.Conv2d(8, 8, 3), head))
+    assert routing["1.weight"].algorithm == "muon"
 
 
 def test_a_hidden_size_that_equals_the_vocabulary_makes_no_head():
@@ -133,9 +133,11 @@ def test_a_hidden_size_that_equals_the_vocabulary_makes_no_head():
     assert routing.numel["muon"] == 2 * 8 * (24 + 8 + 32 + 32)
 
 
-def test_the_end_of_a_repeated_block_is_not_taken_for_a_head():
-    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)) for _ in range(2)))
-    assert route(blocks).numel["muon"] == 4 * 32
+def test_the_end_of_a_repeated_block_is_no_head_unless_it_cannot_be_residual():
+    blocks = (holding(up=nn.Linear(4, 8), down=nn.Linear(8, 4)) for _ in range(2))
+    assert route(nn.Sequential(*blocks)).numel["muon"] == 4 * 32
+    chains = (nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)) for _ in range(2))
+    assert route(nn.Sequential(*chains))["1.1.weight"].reason == "output head (a guess)"
 
 
 def test_a_linear_layer_that_scores_experts_is_a_router():
@@ -202,7 +204,7 @@ def test_models_that_cannot_be_routed_say_what_to_do():
         route(nn.Linear(4, 4).requires_grad_(False))
     with pytest.raises(RoutingError, match="Run one batch"):
         route(nn.LazyLinear(4))
-    with pytest.raises(TypeError, match="expected the model"):
+    with pytest.raises(TypeError, match="pass the model itself"):
         route(nn.Linear(4, 4).parameters())
     partitioned = nn.Linear(4, 4)
     partitioned.weight.ds_id = 0
@@ -264,7 +266,7 @@ def test_the_table_folds_layers_and_keeps_names_as_text():
     routing = route(holding(blocks=blocks, **{"<b>\x1b[2J": nn.Linear(8, 2, bias=False)}))
     text, html = str(routing), routing._repr_html_()
     assert text.splitlines()[2].split() == ["blocks.*.weight", "3", "8×4", "96", "hidden", "matrix"]
-    assert "State in float32: 512 B (AdamW alone: 896 B)" in text
+    assert "Optimizer state: 512 B (AdamW alone: 896 B)" in text
     assert "\x1b" not in text + html
     assert "&lt;b&gt;" in html
     assert "<b>" not in html

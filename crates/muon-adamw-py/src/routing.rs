@@ -50,15 +50,17 @@ impl From<LayoutIn> for WeightLayout {
     }
 }
 
-type DescriptionIn = (usize, String, Vec<usize>, String, Option<LayoutIn>);
+type DescriptionIn = (usize, String, Vec<usize>, String, Option<LayoutIn>, bool, usize);
 
-fn description((id, name, shape, role, layout): DescriptionIn) -> PyResult<Description> {
+fn description(parameter: DescriptionIn) -> PyResult<Description> {
+    let (id, name, shape, role, layout, no_decay, value_bytes) = parameter;
     let Some(role) = Role::from_name(&role) else {
         let roles: Vec<&str> = Role::ALL.iter().map(|role| role.name()).collect();
         let message = format!("a rule gives {name:?} the role {role:?}; use one of {roles:?}");
         return Err(RoutingError::new_err(message));
     };
-    Ok(Description { id, name, shape, role, layout: layout.map(Into::into).unwrap_or_default() })
+    let layout = layout.map(Into::into).unwrap_or_default();
+    Ok(Description { id, name, shape, role, layout, no_decay, value_bytes })
 }
 
 #[derive(FromPyObject)]

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import nn
 from muon_adamw.cli.loader import load_function
 
 _LARGEST_CONFIG = 1 << 26
+_TRAINABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Entries that would have a library fetch kernels or weights. None of them changes a shape.
 _FETCHING = (
     *("attn_implementation", "experts_implementation", "auto_map"),
@@ -104,9 +107,41 @@ def _transformers_model(entries: dict[str, Any]) -> nn.Module:
     if model_type not in transformers.CONFIG_MAPPING:
         raise _not_installed(transformers, model_type)
     config = transformers.CONFIG_MAPPING[model_type].from_dict(entries)
-    with torch.device("meta"):
+    # As in from_pretrained, what is made without a type of its own gets the config's.
+    dtype = _stored_dtype(entries)
+    with torch.device("meta"), _default_dtype(dtype):
         model: nn.Module = _model_class(transformers, config)(config)
+    _widen_as_loaded(model, dtype)
     return model
+
+
+def _stored_dtype(entries: dict[str, Any]) -> torch.dtype:
+    configs = [entries, entries.get("text_config") or {}]
+    name = next((c[key] for c in configs for key in ("dtype", "torch_dtype") if c.get(key)), None)
+    dtype = getattr(torch, str(name).removeprefix("torch."), None)
+    return dtype if dtype in _TRAINABLE_DTYPES else torch.float32
+
+
+def _widen_as_loaded(model: nn.Module, dtype: torch.dtype) -> None:
+    """transformers loads some modules of a half-precision model in float32."""
+    lists = {
+        torch.bfloat16: ["_keep_in_fp32_modules_strict"],
+        torch.float16: ["_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"],
+    }
+    kept = [part for each in lists.get(dtype, ()) for part in getattr(model, each, None) or ()]
+    for name, parameter in model.named_parameters():
+        if any(f".{part}." in f".{name}." for part in kept):
+            parameter.data = parameter.data.float()
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 def _model_class(transformers: Any, config: Any) -> Any:

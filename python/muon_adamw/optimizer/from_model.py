@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from .._groups import Group
 from .._tensors import widened
-from ..routing import Routing, route
+from ..routing import Routing
+from ..routing.dataflow import Findings
 from ..routing.overrides import Overrides
+from ..routing.result import route_and_observe
 
 MEMBER_KEYS = ("params", "param_names", "tied_names")
 
@@ -28,9 +30,13 @@ class Request:
     """For each group, the options that routing gave it, or None if it came from the user."""
     overridden: dict[str, str] = field(default_factory=dict)
     """As in the latest `Routing`."""
+    findings: Findings = field(default_factory=dict)
+    """What the latest example showed. The example itself is not kept."""
 
-    def route(self, model: nn.Module) -> Routing:
-        routing = route(model, overrides=self.overrides, per_head=self.per_head)
+    def route(self, model: nn.Module, example_inputs: object = None) -> Routing:
+        routing, self.findings = route_and_observe(
+            model, self.overrides, self.per_head, example_inputs, self.findings
+        )
         if routing.advice:
             warnings.warn(routing.advice, stacklevel=4)
         self.overridden = routing.overridden
@@ -41,8 +47,10 @@ class Request:
                     group.setdefault(key, value)
         return routing
 
-    def build_groups(self, model: nn.Module, options: dict[str, Any]) -> list[Group]:
-        groups = self.route(model).param_groups
+    def build_groups(
+        self, model: nn.Module, options: dict[str, Any], example_inputs: object
+    ) -> list[Group]:
+        groups = self.route(model, example_inputs).param_groups
         self.specs = [spec_of(group) for group in groups]
         for group in groups:
             if "master_weights" not in options and needs_masters(group):

@@ -125,13 +125,14 @@ class MuonAdamW(torch.optim.Optimizer):
         *,
         overrides: Overrides | None = None,
         per_head: bool = False,
+        example_inputs: object = None,
         adamw_lr: float | Tensor | None = None,
         adamw_weight_decay: float | None = None,
         **options: Any,
     ) -> Self:
         """Routes the model's trainable parameters, builds the optimizer and audits it.
 
-        `model`, `overrides` and `per_head` are those of `route`. `adamw_lr` and
+        `model`, `overrides`, `per_head` and `example_inputs` are those of `route`. `adamw_lr` and
         `adamw_weight_decay` give the AdamW side its own learning rate and weight decay. Other
         options are the constructor's. Half-precision parameters get `master_weights`, and a DDP
         wrapper's ranks share the work unless `process_group=None`.
@@ -143,7 +144,7 @@ class MuonAdamW(torch.optim.Optimizer):
             )
         module = as_module(model)
         request = Request(copy(overrides), per_head, adamw_lr, adamw_weight_decay, lr)
-        optimizer = cls(request.build_groups(module, options), lr=lr, **options)
+        optimizer = cls(request.build_groups(module, options, example_inputs), lr=lr, **options)
         if "process_group" not in options:
             optimizer._cluster = Cluster.of_model(module)
         optimizer._request, optimizer._lr_ratio = request, LearningRateRatio(request)
@@ -194,14 +195,21 @@ class MuonAdamW(torch.optim.Optimizer):
         groups += built
         self._tensor_rates.separate(groups)
 
-    def reroute(self, model: ModelsLike, *, overrides: Overrides | None = None) -> Routing:
+    def reroute(
+        self,
+        model: ModelsLike,
+        *,
+        overrides: Overrides | None = None,
+        example_inputs: object = None,
+    ) -> Routing:
         """Routes again after freezing, unfreezing or tying, with the same or new `overrides`.
 
-        Unchanged parameters keep their state, and new groups join the running schedule.
+        Unchanged parameters keep their state, and new groups join the running schedule. What an
+        earlier example showed still holds, unless new `example_inputs` are given.
         """
         module, request = as_module(model), copy(self._request)
         request.overrides = request.overrides if overrides is None else copy(overrides)
-        routing = reroute(self, module, request, self._tensor_rates)
+        routing = reroute(self, module, request, self._tensor_rates, example_inputs)
         self._request, self._model_watch = request, ModelWatch.of(module, self.param_groups)
         self._note_new_groups()
         return routing

@@ -25,10 +25,14 @@ class _Planned(NamedTuple):
 
 
 def reroute(
-    optimizer: Optimizer, model: nn.Module, request: Request, tensor_rates: TensorLearningRates
+    optimizer: Optimizer,
+    model: nn.Module,
+    request: Request,
+    tensor_rates: TensorLearningRates,
+    example_inputs: object,
 ) -> Routing:
     """Changes the optimizer's groups and state, its schedulers and `request`, or only `request`."""
-    routing = request.route(model)
+    routing = request.route(model, example_inputs)
     groups = optimizer.param_groups
     old, specs = list(groups), request.specs_of(groups)
 

@@ -12,9 +12,11 @@ from .. import _core
 from .._core import Route
 from . import table
 from .boundaries import mark_boundaries
+from .dataflow import Findings, observe
+from .layers import find_layers
 from .models import ModelsLike, as_module
 from .overrides import EXCLUDE, LOGICAL_GROUPS, Override, Overrides, algorithms_asked, resolve
-from .roles import apply_rules, role_of
+from .roles import apply_rules, describe
 from .tree import read_tree
 
 ROUTING_VERSION = 2
@@ -22,42 +24,59 @@ ROUTING_VERSION = 2
 
 
 def route(
-    model: ModelsLike, *, overrides: Overrides | None = None, per_head: bool = False
+    model: ModelsLike,
+    *,
+    overrides: Overrides | None = None,
+    per_head: bool = False,
+    example_inputs: object = None,
 ) -> "Routing":
     """Give every trainable parameter of `model` to Muon or to AdamW, with a reason.
 
     Args:
-        model: Any module, or a list or dict of modules and parameters. Only its structure is
-            read, so it may be on the meta device.
+        model: Any module, or a list or dict of modules and parameters. Without `example_inputs`
+            only its structure is read, so it may be on the meta device.
         overrides: Maps a glob, a module type, a module or a parameter to `"muon"`, `"adamw"`, a
             group name such as `"adamw_no_decay"`, `"exclude"`, or a dict of group options. Later
             entries win.
         per_head: Treat each attention head's query, key and value rows as matrices of their own.
+        example_inputs: A tensor, a tuple of positional arguments or a mapping of keyword
+            arguments; for several models, one such entry or None for each. One forward pass then
+            settles the heads, and leaves the model and the random generators as they were.
 
     Raises:
-        RoutingError: An override matches nothing, a layout does not fit its weight, or there is
-            nothing to train.
+        RoutingError: An override matches nothing, a layout does not fit its weight, the model
+            fails on `example_inputs`, or there is nothing to train.
     """
+    return route_and_observe(model, overrides, per_head, example_inputs, {})[0]
+
+
+def route_and_observe(
+    model: ModelsLike,
+    overrides: Overrides | None,
+    per_head: bool,
+    example_inputs: object,
+    findings: Findings,
+) -> "tuple[Routing, Findings]":
+    """`route`, and what its forward pass found. Without an example, earlier `findings` stand."""
     with read_tree(as_module(model)) as tree:
         apply_rules(tree)
-        mark_boundaries(tree)
+        layers = find_layers(tree)
+        if example_inputs is not None:
+            findings = observe(tree, layers, example_inputs)
+        mark_boundaries(tree, layers, findings)
         resolved = resolve(tree, overrides)
         asked = algorithms_asked(resolved)
-        described = [
-            (id(p), use.name, p.shape, role_of(use), use.node.layouts.get(use.attribute))
-            for use in tree.uses
-            if (p := use.parameter).requires_grad and asked.get(id(p)) != EXCLUDE
-        ]
+        described = describe(tree, excluded={key for key, side in asked.items() if side == EXCLUDE})
         parameters = {use.name: use.parameter for use in tree.uses}
         parameters = {use.wrapped_name: use.parameter for use in tree.uses} | parameters
         routing = Routing(_core.route(described, resolved, per_head), resolved, parameters)
-    if per_head and not any(layout and layout.head_dim for *_, layout in described):
+    if per_head and not any(layout and layout.head_dim for *_, layout, _, _ in described):
         warnings.warn(
             "per_head=True changed nothing: no trainable attention projection has a known head "
             "size. Declare one with register_rule(MyAttention, {'qkv': Layout(3, head_dim=64)}).",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return routing
+    return routing, findings
 
 
 def name_groups(groups: list[dict[str, Any]]) -> None:

@@ -3,8 +3,11 @@
 from dataclasses import replace
 
 from .._core import RoutingError
-from .rules import Layout, rules_for
+from .decay import exempt_from_decay
+from .rules import ONE_LAYER, Layout, rules_for
 from .tree import Node, Tree, Use
+
+Description = tuple[int, str, tuple[int, ...], str, Layout | None, bool, int]
 
 
 def apply_rules(tree: Tree) -> None:
@@ -27,9 +30,12 @@ def _declare(owner: Node, key: str, value: str | Layout) -> None:
     elif path:
         known = ", ".join(map(repr, [*(use.attribute for use in node.uses), *node.children]))
         raise RoutingError(f"{_rule(owner)} names {key!r}, which it lacks. Use one of: {known}.")
+    elif value == ONE_LAYER:
+        node.is_one_layer = True
     elif isinstance(value, str):
         node.role = value
     else:
+        node.has_outer_layout |= node is not owner
         _declare_parameter(node, "weight", value)
 
 
@@ -50,6 +56,24 @@ def _declare_parameter(node: Node, attribute: str, value: str | Layout) -> None:
 
 def _rule(node: Node) -> str:
     return f"the rule for {type(node.module).__name__}"
+
+
+def describe(tree: Tree, excluded: set[int]) -> list[Description]:
+    """Each use of a trainable parameter, in the form that the core reads."""
+    exempt = exempt_from_decay(tree)
+    return [
+        (
+            id(parameter),
+            use.name,
+            parameter.shape,
+            role_of(use),
+            use.node.layouts.get(use.attribute),
+            id(parameter) in exempt,
+            parameter.element_size(),
+        )
+        for use in tree.uses
+        if (parameter := use.parameter).requires_grad and id(parameter) not in excluded
+    ]
 
 
 def role_of(use: Use) -> str:

@@ -61,7 +61,7 @@ def _footer(summary: dict[str, Any]) -> list[str]:
     state, baseline = summary["state_bytes"], summary["adamw_only_state_bytes"]
     lines = [
         f"Muon {muon:,} ({share:.1%}) + AdamW {adamw:,} = {muon + adamw:,} trainable values",
-        f"State in float32: {_scaled(state, 'B')} (AdamW alone: {_scaled(baseline, 'B')})",
+        f"Optimizer state: {_scaled(state, 'B')} (AdamW alone: {_scaled(baseline, 'B')})",
         f"Newton-Schulz: {_scaled(summary['newton_schulz_flops'], 'FLOP')} a step",
     ]
     return [*lines, summary["advice"]] if summary["advice"] else lines

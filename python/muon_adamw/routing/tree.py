@@ -33,6 +33,9 @@ class Node:
     roles: dict[str, str] = field(default_factory=dict)
     """Of this node's own parameters, by attribute, as are `layouts`."""
     layouts: dict[str, Layout] = field(default_factory=dict)
+    has_outer_layout: bool = False
+    """An outer module's rule gave its weight a layout, and so declared it hidden."""
+    is_one_layer: bool = False
 
     def lineage(self) -> Iterator["Node"]:
         """This node, then its ancestors."""
@@ -40,6 +43,13 @@ class Node:
         while node is not None:
             yield node
             node = node.parent
+
+    def named_uses(self, prefix: str = "") -> Iterator[tuple[str, "Use"]]:
+        """Every use at or under this node, by its path from here without any wrapper."""
+        for use in self.uses:
+            yield prefix + use.attribute, use
+        for key, child in self.children.items():
+            yield from child.named_uses(f"{prefix}{key}.")
 
     def inherited_role(self) -> str | None:
         node = self

@@ -37,6 +37,7 @@ impl fmt::Display for Reason {
             Self::Role(Role::Bias) => "bias",
             Self::Role(Role::Gain) => "gain",
             Self::Role(Role::GuessedHead) => "output head (a guess)",
+            Self::Role(Role::GuessedRouter) => "router or gate (a guess)",
             Self::Role(Role::Hidden) => "hidden matrix",
             Self::Role(Role::Unknown) => "unknown role",
             Self::Vector => "vector",
@@ -57,8 +58,12 @@ pub struct Route {
     pub id: usize,
     /// All its names, in the order given. There is at least one.
     pub names: Vec<String>,
+    /// Its shape as stored.
+    pub shape: Vec<usize>,
     /// Its number of elements.
     pub numel: usize,
+    /// The bytes of one stored value.
+    pub value_bytes: usize,
     /// The side that updates it.
     pub algorithm: Algorithm,
     /// Whether it decays.
@@ -100,6 +105,7 @@ impl Description {
 
     fn decays(&self) -> bool {
         match self.role {
+            _ if self.no_decay => false,
             Role::Bias | Role::Gain => false,
             Role::Unknown => !self.is_vector(),
             _ => self.shape.len() > 1,
@@ -146,7 +152,9 @@ pub(super) fn decide<'a>(
     let adamw = |reason| Route {
         id: parameter.id,
         names,
+        shape: shape.clone(),
         numel,
+        value_bytes: parameter.value_bytes,
         algorithm: Algorithm::AdamW,
         decay,
         reason,

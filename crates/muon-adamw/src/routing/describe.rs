@@ -1,6 +1,6 @@
 //! What a framework says about a model, and what a user asks for.
 
-use crate::options::{Algorithm, choice};
+use crate::options::{Algorithm, Dtype, choice};
 
 choice! {
     /// What a parameter does in its model. Of a tied parameter's roles, the earliest here decides.
@@ -17,8 +17,10 @@ choice! {
         Bias = "bias",
         /// Multiplies activations one by one, whatever its rank.
         Gain = "gain",
-        /// Taken for a head only because it comes last.
+        /// May be a head: nothing shows that another layer reads its output.
         GuessedHead = "guessed_head",
+        /// May be a router: it has as many rows as there are branches to choose from, or few.
+        GuessedRouter = "guessed_router",
         /// A hidden linear map: the only role that Muon takes unasked.
         Hidden = "hidden",
         /// Nothing is known.
@@ -85,12 +87,17 @@ pub struct Description {
     pub role: Role,
     /// How to read it, should it go to Muon.
     pub layout: WeightLayout,
+    /// The model asks that it not decay, whatever its role.
+    pub no_decay: bool,
+    /// The bytes of one stored value, for the memory figures.
+    pub value_bytes: usize,
 }
 
 impl Description {
-    /// A parameter with the default layout.
+    /// A float32 parameter with the default layout.
     pub fn new(id: usize, name: impl Into<String>, shape: &[usize], role: Role) -> Self {
-        Self { id, name: name.into(), shape: shape.to_vec(), role, layout: WeightLayout::default() }
+        let (name, shape, layout) = (name.into(), shape.to_vec(), WeightLayout::default());
+        Self { id, name, shape, role, layout, no_decay: false, value_bytes: Dtype::Float32.size() }
     }
 
     /// The same parameter with another layout.

@@ -22,6 +22,7 @@
 //! # Ok::<(), muon_adamw::Error>(())
 //! ```
 
+mod advice;
 mod audit;
 mod decide;
 mod describe;

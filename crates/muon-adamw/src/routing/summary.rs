@@ -1,9 +1,8 @@
 //! A routing at a glance: repeated layers folded into one row, and what a step costs.
 
-use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::{Reason, Role, Route, Routing};
+use super::{Reason, Route, Routing};
 use crate::options::{Algorithm, Dtype, Options};
 use crate::recipe::{Arithmetic, Recipe};
 
@@ -53,12 +52,12 @@ fn is_number(component: &str) -> bool {
     !component.is_empty() && component.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-fn without_numbers(name: &str) -> Vec<&str> {
+pub(super) fn without_numbers(name: &str) -> Vec<&str> {
     name.split('.').map(|component| if is_number(component) { "*" } else { component }).collect()
 }
 
 /// A glob for two names that differ only in numbers.
-fn fold(first: &str, second: &str) -> String {
+pub(super) fn fold(first: &str, second: &str) -> String {
     let pairs = first.split('.').zip(second.split('.'));
     pairs.map(|(a, b)| if a == b { a } else { "*" }).collect::<Vec<_>>().join(".")
 }
@@ -102,18 +101,27 @@ impl Routing {
         rows
     }
 
-    /// The bytes of float32 state: one value for each of Muon's, and two for each of AdamW's.
+    /// The bytes that the optimizer holds by default: one value for each of Muon's and two for
+    /// each of AdamW's, in at least float32, and a master weight for each half-precision value.
     pub fn state_bytes(&self) -> usize {
-        let values = self.numel(Algorithm::AdamW).saturating_add(self.total());
-        values.saturating_mul(Dtype::Float32.size())
+        self.bytes(|route| {
+            let widened = route.value_bytes.max(Dtype::Float32.size());
+            let moments = if route.algorithm == Algorithm::Muon { 1 } else { 2 };
+            widened.saturating_mul(moments + usize::from(widened > route.value_bytes))
+        })
     }
 
-    /// The bytes of float32 state if AdamW updated everything.
+    /// The bytes that PyTorch's AdamW would hold: two moments, in each parameter's own type.
     pub fn adamw_only_state_bytes(&self) -> usize {
-        self.total().saturating_mul(2 * Dtype::Float32.size())
+        self.bytes(|route| route.value_bytes.saturating_mul(2))
     }
 
-    fn total(&self) -> usize {
+    fn bytes(&self, per_value: impl Fn(&Route) -> usize) -> usize {
+        let each = self.routes.iter().map(|route| route.numel.saturating_mul(per_value(route)));
+        each.fold(0, usize::saturating_add)
+    }
+
+    pub(super) fn total(&self) -> usize {
         self.numel(Algorithm::Muon).saturating_add(self.numel(Algorithm::AdamW))
     }
 
@@ -130,26 +138,5 @@ impl Routing {
             .flat_map(Route::matrix_counts)
             .map(cost)
             .fold(0.0, |sum, each| sum + each)
-    }
-
-    /// What to do if matrices of unknown role are over a tenth of the model.
-    pub fn advice(&self) -> Option<String> {
-        let is_unknown = |reason| reason == Reason::Role(Role::Unknown);
-        let unknown = self.routes.iter().filter(|route| is_unknown(route.reason));
-        let share =
-            unknown.map(|route| route.numel as f64).sum::<f64>() / self.total().max(1) as f64;
-        if share <= 0.1 {
-            return None;
-        }
-        let mut rows: Vec<Row> =
-            self.rows().into_iter().filter(|row| is_unknown(row.reason)).collect();
-        rows.sort_by_key(|row| Reverse(row.numel));
-        let largest = rows.iter().take(4).map(|row| format!("{:?}: \"muon\"", row.names[0]));
-        Some(format!(
-            "{:.0}% of the model is in matrices of unknown role, which go to AdamW. If they are \
-             hidden weights stored as (..., out, in), pass overrides={{{}}}; if not, say \"adamw\".",
-            100.0 * share,
-            largest.collect::<Vec<_>>().join(", ")
-        ))
     }
 }

@@ -87,6 +87,28 @@ fn rows_fold_only_the_numbers_that_vary() {
 }
 
 #[test]
+fn memory_counts_master_weights_and_stored_types() {
+    let routing = |value_bytes| {
+        let parameters = [(0, Role::Hidden), (1, Role::Head)].map(|(id, role)| Description {
+            value_bytes,
+            ..Description::new(id, "w", &[2, 5], role)
+        });
+        let routing = Routing::new(&parameters).unwrap();
+        (routing.state_bytes(), routing.adamw_only_state_bytes())
+    };
+    assert_eq!([2, 4, 8].map(routing), [(200, 80), (120, 160), (240, 320)]);
+}
+
+#[test]
+fn advice_names_matrices_but_not_the_vectors_stacked_beside_them() {
+    let parameters = [("0.w", &[32, 20, 24][..]), ("1.w", &[32, 20, 24]), ("1.b", &[32, 24])];
+    let unknown = |(id, (name, shape))| Description::new(id, name, shape, Role::Unknown);
+    let parameters: Vec<_> = parameters.into_iter().enumerate().map(unknown).collect();
+    let advice = Routing::new(&parameters).unwrap().advice().unwrap();
+    assert!(advice.contains(r#"overrides={"*.w": "muon"};"#), "{advice}");
+}
+
+#[test]
 fn the_audit_reports_every_kind_of_fault_at_once() {
     let model = [(0, "a"), (1, "b"), (2, "c"), (2, "d")].map(|(id, name)| ModelParameter {
         id,

@@ -1,7 +1,9 @@
 """Rules for kinds of module that every library, and many a user, writes anew."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
+
+from torch import nn
 
 from .registry import Entries, Layout, Rule
 
@@ -22,6 +24,25 @@ def head_dim(module: Any, projection: str) -> int | None:
     return None
 
 
+def last_layers(*names: str) -> Callable[[Any], Entries]:
+    """Each named member is a head, or a `Sequential` whose last layer is."""
+
+    def entries(module: Any) -> Entries:
+        members = ((name, module._modules.get(name) if name else module) for name in names)
+        return {_last_layer(name, member): "head" for name, member in members if member is not None}
+
+    return entries
+
+
+def _last_layer(name: str, module: nn.Module) -> str:
+    if not isinstance(module, nn.Sequential):
+        return name
+    for key, child in reversed(module._modules.items()):
+        if child is not None and any(parameter.ndim > 1 for parameter in child.parameters()):
+            return _last_layer(f"{name}.{key}".lstrip("."), child)
+    return name
+
+
 def _heads(module: Any) -> Entries:
     sizes = {name: head_dim(module, name) for name in _PROJECTIONS if name in module._modules}
     return {name: Layout(head_dim=size) for name, size in sizes.items() if size}
@@ -33,12 +54,16 @@ def _gains(module: Any) -> Entries:
     return {} if is_layer else dict.fromkeys(("weight", "gamma", "scale"), "gain")
 
 
+def _any_module(module: Any) -> Entries:
+    # The log of a state-space layer's rates, which the authors of Mamba keep from decay.
+    rates = {"A_log": "gain"} if "A_log" in module._parameters else {}
+    return {**rates, **_linear_router(module)} if "experts" in module._modules else rates
+
+
 def _linear_router(module: Any) -> Entries:
     """A plain linear layer beside `experts` that gives one score for each of them."""
-    experts = module._modules.get("experts")
-    if experts is None:
-        return {}
-    count = len(experts) if isinstance(experts, Sized) else experts.num_experts
+    experts = module._modules["experts"]
+    count = len(experts) if isinstance(experts, Sized) else getattr(experts, "num_experts", -1)
     return {
         name: "router"
         for name, child in module._modules.items()
@@ -47,7 +72,7 @@ def _linear_router(module: Any) -> Entries:
 
 
 RULES: dict[str, Rule] = {
-    "Module": _linear_router,
+    "Module": _any_module,
     "*Attention *Attn": _heads,
     "*Norm *Norm[123]d *NormGated": _gains,
     "*Router *TopKGate *TopKGating *MoEGate *MoeGate": {"": "router"},

@@ -39,6 +39,9 @@ class Layout:
             raise ValueError(f"{self} is interleaved, so parts must give the rows of each block")
 
 
+ONE_LAYER = "layer"
+"""Says of a module that its layers act side by side, so that all of them are heads or none is."""
+
 Entries = Mapping[str, str | Layout]
 Rule = Entries | Callable[[Any], Entries]
 ModuleType = type[nn.Module] | str
@@ -55,7 +58,8 @@ def register_rule(module_type: ModuleType, rule: Rule) -> RemovableHandle:
         rule: A mapping, or a function from the module to one. Each key is the name of a parameter
             or submodule, or `""` for the module itself. Each value is a `Layout`, which declares
             a hidden weight, or a role: `"hidden"`, `"embedding"`, `"input"`, `"head"`, `"router"`,
-            `"bias"`, `"gain"` or `"unknown"`.
+            `"bias"`, `"gain"` or `"unknown"`. `"layer"` says that a module's layers act side by
+            side, as a graph convolution's do.
 
     Returns:
         A handle whose `remove()` withdraws the rule. It is also a context manager.
@@ -111,6 +115,10 @@ def _tolerant(rule: Rule) -> Rule:
 
 
 def _has(module: nn.Module, key: str) -> bool:
+    child, dot, rest = key.partition(".")
+    if dot:
+        holder = module._modules.get(child)
+        return holder is not None and _has(holder, rest)
     # Not hasattr: reading a parametrized weight computes it, and may advance its state.
     return (
         not key

@@ -66,12 +66,15 @@ def _qwen3_next_delta(m: Any) -> Entries:
     }
 
 
-def _experts(m: Any) -> Entries:
-    """A stack of experts that states its layout in flags."""
-    whole = Layout(transposed=m.is_transposed)
-    halves = 2 if m.is_concatenated else (1, 1)
+def _experts(m: Any, interleaved: bool = False) -> Entries:
+    """A stack of experts. Its flags came one by one in 5.0 to 5.7, so shapes stand in for them."""
+    transposed = getattr(m, "is_transposed", None)
+    if transposed is None:
+        transposed = m.gate_up_proj.shape[-1] == 2 * m.down_proj.shape[-2]
+    interleaved = interleaved or not getattr(m, "is_concatenated", True)
+    whole = Layout(transposed=transposed)
     return {
-        "gate_up_proj": Layout(halves, not m.is_concatenated, transposed=m.is_transposed),
+        "gate_up_proj": Layout((1, 1) if interleaved else 2, interleaved, transposed=transposed),
         "up_proj": whole,
         "down_proj": whole,
         "gate_up_proj_bias": "bias",
@@ -90,6 +93,7 @@ RULES: dict[str, Rule] = {
     "DeepseekV4GroupedLinear": lambda m: {"weight": Layout(stack=m.n_groups)},
     "Gemma3MultiModalProjector": {"mm_input_projection_weight": Layout(transposed=True)},
     "FuyuModel": {"vision_embed_tokens": "input"},
+    "PreTrainedModel": dict.fromkeys(("text_projection", "visual_projection"), "head"),
     # Attention
     "*GPT2Attention ImageGPTAttention": _gpt2,
     "Attention": lambda m: {"c_attn": Layout(3, head_dim=m.split_size // m.n_head)},
@@ -138,10 +142,8 @@ RULES: dict[str, Rule] = {
     "ModernBertMLP": {"Wi": Layout(2)},
     # Experts
     "*Experts": _experts,
-    "Llama4TextExperts": {
-        "gate_up_proj": Layout(2, transposed=True),
-        "down_proj": Layout(transposed=True),
-    },
+    "GptOssExperts": lambda m: _experts(m, interleaved=True),
+    "AriaGroupedExpertsGemm": {"weight": Layout(transposed=True)},
     "InklingSharedExperts": dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "hidden"),
     "*ParallelExperts": {"weight": "hidden"},
     "DbrxExpertGLU": _dbrx_experts,
