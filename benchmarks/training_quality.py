@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from muon_adamw import MuonAdamW
-from muon_adamw.comparison.summary import MeanStd
-from muon_adamw.training.checkpoint import RunConfig
-from muon_adamw.training.loop import Trainer
-from muon_adamw.training.model import ByteGPT, next_byte_loss
-from muon_adamw.training.text import Text
+from muon_adamw.tools.comparison.summary import MeanStd
+from muon_adamw.tools.training.checkpoint import RunConfig
+from muon_adamw.tools.training.loop import Trainer
+from muon_adamw.tools.training.model import ByteGPT, next_byte_loss
+from muon_adamw.tools.training.text import Text
 
 NATIVE = {"ns_backend": "native"}
 PLAIN = {"ns_backend": "plain", "ns_dtype": torch.float32}

@@ -6,7 +6,7 @@ import random
 
 import torch
 
-from muon_adamw.training.model import ByteGPT, next_byte_loss
+from muon_adamw.tools.training.model import ByteGPT, next_byte_loss
 
 
 def with_spectrum(singular_values, columns):

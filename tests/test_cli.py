@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from muon_adamw.cli import main
-from muon_adamw.cli.errors import describe
-from muon_adamw.cli.loader import load_function
+from muon_adamw.tools.cli import main
+from muon_adamw.tools.cli.errors import describe
+from muon_adamw.tools.cli.loader import load_function
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 def test_the_tools_load_only_when_the_module_runs_as_the_command():
     program = """
 import runpy, sys, muon_adamw
-assert not {"rich", "muon_adamw.comparison", "muon_adamw.training"} & sys.modules.keys()
+assert not {"rich", "muon_adamw.tools"} & sys.modules.keys()
 runpy.run_module("muon_adamw", run_name="__main__")
 """
     command = [sys.executable, "-c", program, "train", "--text", "missing.txt"]

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muon_adamw import Grid
-from muon_adamw.comparison.chart import Axis
-from muon_adamw.comparison.run import Point, Run
-from muon_adamw.comparison.summary import summarise
-from muon_adamw.comparison.sweep import Trial, best_trial, needed_trial, tune
+from muon_adamw.tools.comparison.chart import Axis
+from muon_adamw.tools.comparison.run import Point, Run
+from muon_adamw.tools.comparison.summary import summarise
+from muon_adamw.tools.comparison.sweep import Trial, best_trial, needed_trial, tune
 
 LEARNING_RATES = (1e-3, 2e-3, 4e-3)
 octaves = st.floats(-2.4, 2.4)

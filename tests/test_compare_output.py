@@ -17,8 +17,8 @@ from tiny_task import batches, loss, make_model, task
 from torch import nn
 
 from muon_adamw import Grid, compare
-from muon_adamw.cli import main
-from muon_adamw.comparison.digest import digest
+from muon_adamw.tools.cli import main
+from muon_adamw.tools.comparison.digest import digest
 
 
 def outcomes(comparison):

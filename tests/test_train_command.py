@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from muon_adamw.cli import main, train
-from muon_adamw.training.loop import Trainer
-from muon_adamw.training.model import ByteGPT
+from muon_adamw.tools.cli import main, train
+from muon_adamw.tools.training.loop import Trainer
+from muon_adamw.tools.training.model import ByteGPT
 
 RELEASED = Path(__file__).parent / "fixtures" / "train-0.1.0.pt"
 WORDS = "So many words. " * 100

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from muon_adamw import route
-from muon_adamw.training.devices import to_device
-from muon_adamw.training.files import write_atomically
-from muon_adamw.training.loop import Trainer
-from muon_adamw.training.model import ByteGPT
-from muon_adamw.training.text import MIN_BYTES, Text
+from muon_adamw.tools.training.devices import to_device
+from muon_adamw.tools.training.files import write_atomically
+from muon_adamw.tools.training.loop import Trainer
+from muon_adamw.tools.training.model import ByteGPT
+from muon_adamw.tools.training.text import MIN_BYTES, Text
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from .qk_clip import QKClip, QKLayout, record_logits
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
 
 if TYPE_CHECKING:
-    from .comparison import Comparison, Grid, compare
+    from .tools.comparison import Comparison, Grid, compare
 else:
 
     def __getattr__(name: str) -> object:
         """Imports `compare` on first use, so that a training job loads neither it nor rich."""
         if name not in ("Comparison", "Grid", "compare"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from . import comparison
+        from .tools import comparison
 
         return getattr(comparison, name)
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from muon_adamw.cli import main
+from muon_adamw.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -6,7 +6,7 @@ import transformers
 from tiny_models import tiny
 
 from muon_adamw import MuonAdamW, route
-from muon_adamw.cli import main
+from muon_adamw.tools.cli import main
 
 
 def audit_json(capsys, *arguments):

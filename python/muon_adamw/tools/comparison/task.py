@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muon_adamw.comparison.batches import endless, examples_in, tokens_in
-from muon_adamw.comparison.sweep import Trial
-from muon_adamw.optimizer import MuonAdamW
-from muon_adamw.routing import route
-from muon_adamw.training.loop import Loss, Trainer
+from ...optimizer import MuonAdamW
+from ...routing import route
+from ..training.loop import Loss, Trainer
+from .batches import endless, examples_in, tokens_in
+from .sweep import Trial
 
 ADAMW = "AdamW"
 HYBRID = "MuonAdamW"

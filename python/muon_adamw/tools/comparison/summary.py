@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from muon_adamw.comparison.run import Point, Run
-from muon_adamw.comparison.sweep import Trial
-from muon_adamw.comparison.task import ADAMW, HYBRID, OPTIMIZERS
+from .run import Point, Run
+from .sweep import Trial
+from .task import ADAMW, HYBRID, OPTIMIZERS
 
 # A difference counts when it is over this many times the larger standard deviation.
 SPREADS_TO_WIN = 2

@@ -8,8 +8,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from muon_adamw.cli import audit, compare, train
-from muon_adamw.cli.errors import describe, printable
+from . import audit, compare, train
+from .errors import describe, printable
 
 _INTERRUPTED = 130
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from muon_adamw.comparison.batches import tensors_in
-from muon_adamw.comparison.memory import PeakMemory
-from muon_adamw.comparison.sweep import Trial
-from muon_adamw.comparison.task import TUNING_SEED, DivergedError, Task
-from muon_adamw.optimizer import MuonAdamW
-from muon_adamw.training.loop import Trainer, muon_backends
+from ...optimizer import MuonAdamW
+from ..training.loop import Trainer, muon_backends
+from .batches import tensors_in
+from .memory import PeakMemory
+from .sweep import Trial
+from .task import TUNING_SEED, DivergedError, Task
 
 CURVE_POINTS = 12
 
@@ -138,7 +138,7 @@ def named_groups(task: Task, model: torch.nn.Module) -> dict[str, list[Tensor]]:
     """The parameters of `muon_decay`, `adamw_no_decay` and so on."""
     groups: dict[str, list[Tensor]] = defaultdict(list)
     for group in task.groups(model):
-        groups[group.get("logical_group", group["name"])] += tensors_in(group["params"])
+        groups[group["logical_group"]] += tensors_in(group["params"])
     return dict(groups)
 
 

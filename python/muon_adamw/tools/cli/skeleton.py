@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from muon_adamw.cli.loader import load_function
+from .loader import load_function
 
 _LARGEST_CONFIG = 1 << 26
 _TRAINABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

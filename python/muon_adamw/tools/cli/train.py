@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from muon_adamw.cli.errors import printable
-from muon_adamw.cli.options import add_text_and_device, at_least
-from muon_adamw.optimizer import MuonAdamW
-from muon_adamw.training.checkpoint import Checkpoint, RunConfig
-from muon_adamw.training.devices import resolve_device
-from muon_adamw.training.loop import Trainer, muon_backends
-from muon_adamw.training.model import ByteGPT, next_byte_loss
-from muon_adamw.training.progress import StepProgress
-from muon_adamw.training.text import Text, TextChangedError
+from ...optimizer import MuonAdamW
+from ..training.checkpoint import Checkpoint, RunConfig
+from ..training.devices import resolve_device
+from ..training.loop import Trainer, muon_backends
+from ..training.model import ByteGPT, next_byte_loss
+from ..training.progress import StepProgress
+from ..training.text import Text, TextChangedError
+from .errors import printable
+from .options import add_text_and_device, at_least
 
 _VALIDATION_BATCHES = 16
 _LOG_LINES = 10

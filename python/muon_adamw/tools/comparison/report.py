@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from muon_adamw.comparison.chart import Line, chart, side_by_side
-from muon_adamw.comparison.result import Comparison, Rows, format_bytes
-from muon_adamw.comparison.run import Point, Run
-from muon_adamw.comparison.summary import SPREADS_TO_WIN
-from muon_adamw.comparison.task import ADAMW, HYBRID, OPTIMIZERS
+from .chart import Line, chart, side_by_side
+from .result import Comparison, Rows, format_bytes
+from .run import Point, Run
+from .summary import SPREADS_TO_WIN
+from .task import ADAMW, HYBRID, OPTIMIZERS
 
 _COLOURS = {ADAMW: "#c75300", HYBRID: "#0969da"}
 _STYLE = """

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from muon_adamw import _core
+from ... import _core
 
 
 def describe_environment(device: torch.device) -> dict[str, Any]:

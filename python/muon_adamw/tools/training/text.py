@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muon_adamw.training.model import CONTEXT
+from .model import CONTEXT
 
 BATCH_WINDOWS = 16
 _WINDOW = CONTEXT + 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from muon_adamw.comparison.batches import tensors_in
+from .batches import tensors_in
 
 
 def digest(objects: Iterable[Any]) -> str:

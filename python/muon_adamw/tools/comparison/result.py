@@ -9,9 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from muon_adamw.comparison.run import Run
-from muon_adamw.comparison.summary import MeanStd, Summary
-from muon_adamw.comparison.task import OPTIMIZERS
+from .run import Run
+from .summary import MeanStd, Summary
+from .task import OPTIMIZERS
 
 # The first row is the header.
 Rows = list[list[str]]

@@ -11,21 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from muon_adamw.comparison import report
-from muon_adamw.comparison.checks import (
+from ..training.devices import resolve_device
+from ..training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
+from ..training.progress import StepProgress
+from . import report
+from .checks import (
     check_task,
     fingerprint_task,
     resume_is_identical,
     runs_repeat,
 )
-from muon_adamw.comparison.environment import describe_environment
-from muon_adamw.comparison.folder import PLOT, REPORT, Folder
-from muon_adamw.comparison.result import Comparison
-from muon_adamw.comparison.run import named_groups
-from muon_adamw.comparison.runner import run_all
-from muon_adamw.comparison.summary import summarise
-from muon_adamw.comparison.sweep import Grid
-from muon_adamw.comparison.task import (
+from .environment import describe_environment
+from .folder import PLOT, REPORT, Folder
+from .result import Comparison
+from .run import named_groups
+from .runner import run_all
+from .summary import summarise
+from .sweep import Grid
+from .task import (
     ADAMW,
     BETAS,
     HYBRID,
@@ -33,9 +36,6 @@ from muon_adamw.comparison.task import (
     Task,
     preserved_generators,
 )
-from muon_adamw.training.devices import resolve_device
-from muon_adamw.training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
-from muon_adamw.training.progress import StepProgress
 
 STEPS = 500
 GRID = Grid(lr=(3e-4, 1e-3, 3e-3, 1e-2))

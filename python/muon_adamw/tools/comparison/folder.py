@@ -8,10 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from muon_adamw import _core
-from muon_adamw.comparison.run import Point, Run
-from muon_adamw.comparison.sweep import Trial
-from muon_adamw.training.files import write_atomically
+from ... import _core
+from ..training.files import write_atomically
+from .run import Point, Run
+from .sweep import Trial
 
 RESULTS = "results.json"
 REPORT = "report.html"

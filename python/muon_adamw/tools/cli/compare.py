@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from muon_adamw.cli.errors import printable
-from muon_adamw.cli.loader import load_function
-from muon_adamw.cli.options import add_text_and_device, at_least
-from muon_adamw.comparison import Grid, compare
-from muon_adamw.comparison.api import GRID, STEPS
-from muon_adamw.comparison.folder import REPORT
-from muon_adamw.training.model import ByteGPT, next_byte_loss
-from muon_adamw.training.text import Text
+from ..comparison import Grid, compare
+from ..comparison.api import GRID, STEPS
+from ..comparison.folder import REPORT
+from ..training.model import ByteGPT, next_byte_loss
+from ..training.text import Text
+from .errors import printable
+from .loader import load_function
+from .options import add_text_and_device, at_least
 
 _QUICK_DIVISOR = 5
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from muon_adamw.comparison.run import Run, train_run
-from muon_adamw.comparison.sweep import Grid, Trial, best_trial, needed_trial, tune
-from muon_adamw.comparison.task import OPTIMIZERS, TUNING_SEED, Task
-from muon_adamw.training.progress import StepProgress
+from ..training.progress import StepProgress
+from .run import Run, train_run
+from .sweep import Grid, Trial, best_trial, needed_trial, tune
+from .task import OPTIMIZERS, TUNING_SEED, Task
 
 
 def run_all(

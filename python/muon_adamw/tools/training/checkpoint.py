@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from muon_adamw.training.files import write_atomically
+from .files import write_atomically
 
 _FORMAT = "muon-adamw train 1"
 # Ours take 6 MB. A large model's checkpoint, given by mistake, is refused without reading it.

@@ -10,12 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from muon_adamw.comparison.batches import tensors_in
-from muon_adamw.comparison.digest import digest
-from muon_adamw.comparison.run import Run, train_run
-from muon_adamw.comparison.sweep import Trial
-from muon_adamw.comparison.task import HYBRID, TUNING_SEED, DivergedError, Task
-from muon_adamw.training.devices import to_device
+from ..training.devices import to_device
+from .batches import tensors_in
+from .digest import digest
+from .run import Run, train_run
+from .sweep import Trial
+from .task import HYBRID, TUNING_SEED, DivergedError, Task
 
 _BATCHES_CHECKED = 3
 _STEPS_BEFORE_SAVE = 2

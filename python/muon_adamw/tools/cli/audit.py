@@ -5,8 +5,8 @@ import json
 import sys
 from contextlib import redirect_stdout
 
-from muon_adamw.cli.skeleton import build_skeleton
-from muon_adamw.routing import route
+from ...routing import route
+from .skeleton import build_skeleton
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

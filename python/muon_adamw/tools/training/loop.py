@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from muon_adamw.optimizer import MuonAdamW
-from muon_adamw.training.devices import clock, to_device
+from ...optimizer import MuonAdamW
+from .devices import clock, to_device
 
 Loss = Callable[[nn.Module, Any], Tensor]
 
