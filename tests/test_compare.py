@@ -112,6 +112,18 @@ def test_a_loss_that_edits_its_batch_spoils_no_later_run():
     assert [run.loss for run in editing] == [run.loss for run in copying]
 
 
+def test_routing_options_hold_for_both_optimizers():
+    trained = set()
+
+    def record(optimizer, args, kwargs):
+        trained.add(sum(p.numel() for group in optimizer.param_groups for p in group["params"]))
+
+    options = {"overrides": {"0.*": "exclude"}, "example_inputs": torch.ones(1, 4)}
+    with register_optimizer_step_pre_hook(record):
+        compare(**task(steps=2, options=options))
+    assert trained == {130 - 40}
+
+
 def test_the_callers_generators_and_folder_are_left_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch_state, python_state = torch.get_rng_state(), random.getstate()
