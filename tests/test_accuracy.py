@@ -151,6 +151,13 @@ def test_repeated_rows(route, rows, copies, columns, dtype, steps, coefficients)
     assert_contract(route, matrix, dtype, steps, coefficients)
 
 
+def test_steep_steps_in_a_row(route):
+    table = ((3.89, -2.77, 0.51), (4.04, -2.81, 0.5), (0.91, -0.13, 0.0), (2.73, -5.36, 3.41))
+    table += ((5.23, -21.92, 25.22), (3.29, -2.37, 0.46), (2.75, -2.93, 0.82))
+    for rank in range(1, 13):
+        assert_contract(route, torch.eye(rank).repeat(2, 2), torch.bfloat16, len(table), table)
+
+
 def test_polar_express_keeps_the_singular_values_of_paired_rows_in_bounds(route):
     matrix = torch.randn(128, 512).repeat_interleave(2, 0) + 0.01 * torch.randn(256, 512)
     result = result_of(route, matrix, torch.bfloat16, coefficients="polar_express")

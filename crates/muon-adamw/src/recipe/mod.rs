@@ -266,6 +266,19 @@ mod tests {
     }
 
     #[test]
+    fn only_the_early_steps_of_a_long_iteration_leave_sixteen_bits() {
+        use Precision::{Float32, Float64, Sixteen};
+        let precisions = |ns_steps| {
+            let options = Options { ns_steps, ..Options::default() };
+            let runs = Recipe::new(&options, Arithmetic::Int16, 256, 1024).runs;
+            runs.iter().map(|run| run.precision).collect::<Vec<_>>()
+        };
+        assert_eq!(precisions(7), [Sixteen; 3]);
+        assert_eq!(precisions(9), [Float32, Sixteen, Sixteen, Sixteen]);
+        assert_eq!(precisions(12), [Float64, Float32, Sixteen, Sixteen, Sixteen]);
+    }
+
+    #[test]
     fn default_costs_match_the_closed_forms() {
         let cost = |arithmetic, long| {
             Recipe::new(&Options::default(), arithmetic, 1, long).operations(1, long)

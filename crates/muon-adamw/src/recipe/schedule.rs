@@ -5,7 +5,7 @@
 //! keep to the contract's absolute bounds.
 
 use super::Arithmetic;
-use super::steps::{Step, growth};
+use super::steps::{Step, growth, sensitivities};
 use crate::options::{Dtype, Options};
 
 /// Rounding noise in a null space grows with all later steps. 16 bits bear this much growth, which
@@ -19,11 +19,17 @@ const FLOAT32_CANCELLATION_NOISE: f64 = 1.25e-5;
 /// The most [`Step::cancellation`] in each 16-bit type.
 const INT16_CANCELLATION: f64 = 300.0;
 const FLOAT16_CANCELLATION: f64 = 50.0;
+/// The most of [`sensitivities`] in float16. The default has 23, and Polar Express 40 from step 2.
+const FLOAT16_SENSITIVITY: f64 = 42.0;
 
 /// Q is never corrected within a run, and its rounding errors rise with the cube of the run's
 /// growth. Three default steps make 41.
 const RUN_GROWTH: f64 = 64.0;
-/// They also add up with the run's length.
+/// A type that is finer than the result needs bears more: four default steps in float32 that
+/// leads up to 16 bits, and five in float64 that leads up to float32.
+const EARLY_FLOAT32_RUN_GROWTH: f64 = 150.0;
+const EARLY_FLOAT64_RUN_GROWTH: f64 = 500.0;
+/// The errors also add up with the run's length.
 const LONGEST_RUN: usize = 5;
 /// And they rise with the singular values that the run starts from. These bound the largest one
 /// times the growth: in 16 bits, and in float32 where its full accuracy is asked for.
@@ -100,7 +106,11 @@ fn stages(steps: &[Step], dtype: Dtype, arithmetic: Arithmetic) -> [(&[Step], Pr
         _ if dtype != Dtype::BFloat16 => 0,
         Arithmetic::Int16 if int16_serves_all(steps) => steps.len(),
         Arithmetic::Int16 => tail(steps, SIXTEEN_BIT_GROWTH, INT16_CANCELLATION),
-        Arithmetic::Float16 => tail(steps, SIXTEEN_BIT_GROWTH, FLOAT16_CANCELLATION),
+        Arithmetic::Float16 => {
+            let from_the_end = sensitivities(steps).into_iter().rev();
+            let insensitive = from_the_end.take_while(|&each| each <= FLOAT16_SENSITIVITY).count();
+            tail(steps, SIXTEEN_BIT_GROWTH, FLOAT16_CANCELLATION).min(insensitive)
+        }
         Arithmetic::Triangular | Arithmetic::General => 0,
     };
     let (early, rest) = steps.split_at(steps.len() - narrow);
@@ -117,7 +127,8 @@ pub(super) fn schedule(
     long: usize,
 ) -> Vec<(&[Step], Precision)> {
     let mut runs = Vec::new();
-    for (stage, precision) in stages(steps, dtype, arithmetic) {
+    let stages @ [.., (sixteen_bit_steps, _)] = stages(steps, dtype, arithmetic);
+    for (stage, precision) in stages {
         let is_sixteen = precision == Precision::Sixteen;
         let is_int16 = is_sixteen && arithmetic == Arithmetic::Int16;
         let gram_pays = match arithmetic {
@@ -132,12 +143,16 @@ pub(super) fn schedule(
                 false => 1,
             };
             let is_opening = is_first && runs.is_empty() && run.len() <= LONGEST_INT16_OPENING;
-            let reach = match (precision, dtype) {
-                (Precision::Sixteen, _) if !(is_int16 && is_opening) => SIXTEEN_BIT_REACH,
-                (Precision::Float32, Dtype::Float32) => FLOAT32_REACH,
-                _ => f64::INFINITY,
+            let reach = |most: f64| RUN_GROWTH.min(most / run[0].largest_input);
+            let most_growth = match precision {
+                Precision::Sixteen if is_int16 && is_opening => RUN_GROWTH,
+                Precision::Sixteen => reach(SIXTEEN_BIT_REACH),
+                Precision::Float32 if dtype == Dtype::Float32 => reach(FLOAT32_REACH),
+                Precision::Float32 if !sixteen_bit_steps.is_empty() => EARLY_FLOAT32_RUN_GROWTH,
+                Precision::Float64 if dtype != Dtype::Float64 => EARLY_FLOAT64_RUN_GROWTH,
+                Precision::Float32 | Precision::Float64 => RUN_GROWTH,
             };
-            run.len() <= longest && growth(run) <= RUN_GROWTH.min(reach / run[0].largest_input)
+            run.len() <= longest && growth(run) <= most_growth
         };
         let cut = cut_into_runs(stage, !is_sixteen && short <= FEW_DIRECTIONS, is_safe);
         runs.extend(cut.into_iter().map(|run| (run, precision)));

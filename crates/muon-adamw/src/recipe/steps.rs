@@ -16,10 +16,10 @@ pub(super) struct Step {
 impl Step {
     pub(super) fn all(options: &Options) -> Vec<Self> {
         let mut largest = 1.0 / options.ns_coefficients.norm_margin();
-        let step = |triple @ [a, b, c]: Triple| {
+        let step = |triple @ [a, ..]: Triple| {
             let largest_input = largest;
             let inside = turning_points(triple).into_iter().filter(|x| *x < largest_input);
-            let outputs = inside.chain([largest_input]).map(|x| x * (a + x * x * (b + c * x * x)));
+            let outputs = inside.chain([largest_input]).map(|x| output(triple, x));
             largest = outputs.clone().map(f64::abs).fold(0.0, f64::max);
             // A change of sign passes through zero.
             let least = outputs.map(|x| (x * a.signum()).max(0.0)).fold(f64::INFINITY, f64::min);
@@ -39,6 +39,32 @@ impl Step {
 /// The factor of all these steps on the smallest singular values.
 pub(super) fn growth(steps: &[Step]) -> f64 {
     steps.iter().map(Step::growth).product()
+}
+
+/// For each step, the most that the result changes for a relative error in that step's term ax,
+/// over the largest result. Steep steps in a row raise it, though none of them cancels.
+pub(super) fn sensitivities(steps: &[Step]) -> Vec<f64> {
+    const SAMPLES: u32 = 512;
+    let (mut most, mut inputs) = (vec![0.0_f64; steps.len()], vec![0.0; steps.len()]);
+    let mut largest_result = 0.0_f64;
+    for sample in 1..=SAMPLES {
+        let mut x = (f64::from(sample) / f64::from(SAMPLES)).powi(2) * steps[0].largest_input;
+        for (step, input) in steps.iter().zip(&mut inputs) {
+            (*input, x) = (x, output(step.triple, x));
+        }
+        largest_result = largest_result.max(x.abs());
+        let mut slope = 1.0;
+        for ((step, x), most) in steps.iter().zip(&inputs).zip(&mut most).rev() {
+            let [a, b, c] = step.triple;
+            *most = most.max((a * x * slope).abs());
+            slope *= a + x * x * (3.0 * b + 5.0 * c * x * x);
+        }
+    }
+    most.into_iter().map(|change| change / largest_result).collect()
+}
+
+fn output([a, b, c]: Triple, x: f64) -> f64 {
+    x * (a + x * x * (b + c * x * x))
 }
 
 /// The x ≥ 0 at which a + 3bx² + 5cx⁴ is zero. Those that do not exist are NaN or infinite.
