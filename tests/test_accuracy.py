@@ -180,6 +180,15 @@ def test_jitter_that_float16_sees_and_bfloat16_does_not(route, seed):
     assert_contract(route, matrix * (1 + 1e-5 * torch.randn(6, 8)), torch.bfloat16)
 
 
+@pytest.mark.parametrize("shape", [(9, 300), (300, 9), (3, 50), (400, 130)], ids=str)
+def test_steps_of_mixed_precision_keep_their_bits_across_threads_and_layouts(threads, shape):
+    matrix = torch.randn(shape)
+    threads(1)
+    expected = update_of(matrix, ns_steps=12)
+    threads(3)
+    assert torch.equal(update_of(matrix.T.contiguous().T, ns_steps=12), expected)
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9), (9, 1), (2, 100_003), (50_001, 7), (17, 33)])
 def test_extreme_shapes(route, shape):
     matrix = torch.randn(shape)
