@@ -2,6 +2,8 @@
 
 import argparse
 import statistics
+import time
+import timeit
 from collections.abc import Callable
 from functools import partial
 
@@ -89,7 +91,6 @@ def variants() -> None:
         "default": {},
         "NorMuon": {"normuon_beta2": 0.95},
         "cautious decay": {"cautious_decay": True},
-        "Polar Express": {"ns_coefficients": "polar_express"},
         "track_updates": {"track_updates": True},
     }
     for name in ("toy", "GPT-2 layer", "heads"):
@@ -99,6 +100,28 @@ def variants() -> None:
         halves = [grad.bfloat16() for grad in grads]
         steps["bfloat16 parameters"] = ours(workload, halves, master_weights=True).step
         relative(name, steps, 9)
+
+
+def tables() -> None:
+    """The least processor time on one thread, which other programs disturb little."""
+    options = {
+        "default": {},
+        **{name: {"ns_coefficients": name} for name in ("you", "polar_express")},
+        **{f"{count} steps": {"ns_steps": count} for count in (6, 7, 8, 9, 10, 12)},
+    }
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for name in ("toy", "GPT-2 layer", "heads"):
+        grads, seconds = workloads.gradients(SAMPLES[name], CPU), {}
+        for key, each in options.items():
+            timer = timeit.Timer(ours(SAMPLES[name], grads, **each).step, timer=time.thread_time)
+            seconds[key] = min(timer.repeat(3, 1))
+        print(
+            name,
+            *(f"{key} {each / seconds['default']:.2f}" for key, each in seconds.items()),
+            sep=", ",
+        )
+    torch.set_num_threads(usual)
 
 
 def scaling() -> None:
@@ -187,7 +210,7 @@ def hybrid() -> None:
 def main() -> None:
     parts = {
         f.__name__: f
-        for f in (precisions, interfaces, variants, scaling, scratch, host_overhead, hybrid)
+        for f in (precisions, interfaces, variants, tables, scaling, scratch, host_overhead, hybrid)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
