@@ -72,6 +72,13 @@ class Jobs:
         momenta: Tensors | None,
         row_moments: Tensors | None,
     ) -> Jobs: ...
+    # What comes before and after Newton-Schulz, on any blocks of the parameters.
+    @staticmethod
+    def accumulate(
+        options: Options, gradients: Tensors, momenta: Tensors, directions: Tensors | None
+    ) -> Jobs: ...
+    @staticmethod
+    def apply(options: Options, updates: Tensors, weights: Tensors) -> Jobs: ...
 
 @final
 class Prepared:

@@ -1,8 +1,10 @@
 //! The core's errors as Python exceptions.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use muon_adamw::Error;
-use pyo3::PyErr;
-use pyo3::exceptions::{PyMemoryError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
 
 pub fn exception(error: Error) -> PyErr {
     match error {
@@ -11,10 +13,8 @@ pub fn exception(error: Error) -> PyErr {
     }
 }
 
-/// Takes the labels of two parameters, or twice that of one.
-pub fn shared_memory([first, second]: [String; 2]) -> PyErr {
-    PyValueError::new_err(format!(
-        "a tensor of {first} shares memory with one of {second}; weights, gradients and state \
-         each need their own, so clone one of them"
-    ))
+/// Runs `work` without the GIL. A panic becomes an ordinary exception.
+pub fn detached<R: Send>(py: Python<'_>, work: impl FnOnce() -> R + Send) -> PyResult<R> {
+    py.detach(|| catch_unwind(AssertUnwindSafe(work)).ok())
+        .ok_or_else(|| PyRuntimeError::new_err("muon-adamw failed inside; please report this"))
 }

@@ -7,8 +7,10 @@ use muon_adamw::tensor::{
 };
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::errors::exception;
+use crate::memory::{collect, objects};
 use crate::tensors::Torch;
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
@@ -17,9 +19,9 @@ type Objects<'py> = Vec<Bound<'py, PyAny>>;
 #[pyfunction]
 pub fn sort_active<'py>(
     py: Python<'py>,
-    params: Objects<'py>,
-) -> PyResult<Vec<(Objects<'py>, Objects<'py>)>> {
-    let mut kinds: Vec<(_, (Objects<'py>, Objects<'py>))> = Vec::new();
+    #[pyo3(from_py_with = objects)] params: Objects<'py>,
+) -> PyResult<Vec<(Bound<'py, PyList>, Bound<'py, PyList>)>> {
+    let mut kinds: Vec<(_, (Bound<'py, PyList>, Bound<'py, PyList>))> = Vec::new();
     let torch = Torch::get(py)?;
     for (index, parameter) in params.iter().enumerate() {
         torch.fetch_ahead(&params, index);
@@ -38,11 +40,11 @@ pub fn sort_active<'py>(
         };
         let at = kinds.iter().position(|(known, _)| is_same(known)).unwrap_or(kinds.len());
         if at == kinds.len() {
-            kinds.push((kind, Default::default()));
+            kinds.push((kind, (PyList::empty(py), PyList::empty(py))));
         }
-        let (params, grads) = &mut kinds[at].1;
-        params.push(parameter.clone());
-        grads.push(grad);
+        let (params, grads) = &kinds[at].1;
+        params.append(parameter)?;
+        grads.append(grad)?;
     }
     Ok(kinds.into_iter().map(|(_, lists)| lists).collect())
 }
@@ -53,11 +55,13 @@ pub fn sort_active<'py>(
 #[pyfunction]
 pub fn find_irregular<'py>(
     py: Python<'py>,
-    params: Objects<'py>,
-    grads: Objects<'py>,
-    states: Vec<Objects<'py>>,
-    step_counts: Option<Objects<'py>>,
+    #[pyo3(from_py_with = objects)] params: Objects<'py>,
+    #[pyo3(from_py_with = objects)] grads: Objects<'py>,
+    states: Objects<'py>,
+    step_counts: Option<Bound<'py, PyAny>>,
 ) -> PyResult<Vec<usize>> {
+    let states = collect(states.iter().map(objects))?;
+    let step_counts = step_counts.as_ref().map(objects).transpose()?;
     let torch = Torch::get(py)?;
     let is_regular = |index: usize| {
         let parameter = torch.describe(&params[index])?;
@@ -77,7 +81,7 @@ pub fn find_irregular<'py>(
             && step_counts.iter().all(|list| fits(list, Dtype::Float32, &Layout::default()));
         regular.then_some(())
     };
-    Ok((0..params.len()).filter(|&index| is_regular(index).is_none()).collect())
+    collect((0..params.len()).filter(|&index| is_regular(index).is_none()).map(Ok))
 }
 
 #[pyfunction]

@@ -3,14 +3,15 @@
 mod checkpoint;
 mod cpu;
 mod dlpack;
-mod ends;
 mod errors;
 mod layouts;
 mod masters;
+mod memory;
 mod options;
 mod routing;
 mod schema;
 mod sharding;
+mod step;
 mod tensors;
 mod threads;
 mod values;
@@ -22,14 +23,15 @@ use pyo3::prelude::*;
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.py().import("torch")?;
     threads::find_openmp();
+    memory::ensure_reserve()?;
 
     module.add_class::<options::PyOptions>()?;
     module.add_class::<options::PyGeometry>()?;
     module.add_class::<schema::StateEntry>()?;
     module.add_class::<tensors::Tensors>()?;
-    module.add_class::<cpu::Jobs>()?;
+    module.add_class::<step::Jobs>()?;
     module.add_class::<cpu::PyCpu>()?;
-    module.add_class::<cpu::Prepared>()?;
+    module.add_class::<step::Prepared>()?;
     module.add_class::<masters::Masters>()?;
     module.add_class::<sharding::PySharding>()?;
     module.add_class::<sharding::PyPlan>()?;
@@ -37,8 +39,8 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<sharding::PyBlock>()?;
     module.add_function(wrap_pyfunction!(sharding::task_options, module)?)?;
     module.add_function(wrap_pyfunction!(sharding::update_dtype, module)?)?;
-    module.add_function(wrap_pyfunction!(ends::accumulate, module)?)?;
-    module.add_function(wrap_pyfunction!(ends::apply, module)?)?;
+    module.add_function(wrap_pyfunction!(step::accumulate, module)?)?;
+    module.add_function(wrap_pyfunction!(step::apply, module)?)?;
     module.add_function(wrap_pyfunction!(cpu::peaks, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::check_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::find_irregular, module)?)?;

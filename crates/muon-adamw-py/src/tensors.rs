@@ -1,15 +1,19 @@
 //! PyTorch CPU tensors as the core's views, checked against the size of their storage.
 
+use std::fmt::Display;
+
 use muon_adamw::cpu::prefetch;
-use muon_adamw::memory;
-use muon_adamw::tensor::{View, ViewMut};
+use muon_adamw::tensor::{View, ViewMut, overlap};
+use pyo3::PyClass;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::pyclass::boolean_struct::True;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
 use crate::dlpack::{Description, Exchange};
 use crate::errors::exception;
+use crate::memory::{objects, with_warm_capacity};
 
 /// `torch.Tensor`'s own methods, so that a subclass or an attribute cannot misreport a size.
 pub struct Torch {
@@ -114,13 +118,6 @@ fn call<'py>(method: &Py<PyAny>, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'
     }
 }
 
-/// Room for thousands of views, brought into cache in one sweep. Each push would otherwise wait.
-pub fn with_warm_capacity<T>(count: usize) -> PyResult<Vec<T>> {
-    let mut list = memory::with_capacity(count).map_err(exception)?;
-    list.spare_capacity_mut().fill_with(std::mem::MaybeUninit::zeroed);
-    Ok(list)
-}
-
 /// Views of a list of tensors. Make them just before use: resizing a storage outdates them.
 #[pyclass(frozen, module = "muon_adamw._core")]
 pub struct Tensors {
@@ -136,7 +133,7 @@ impl Tensors {
     #[new]
     fn new(
         py: Python<'_>,
-        tensors: Vec<Bound<'_, PyAny>>,
+        #[pyo3(from_py_with = objects)] tensors: Vec<Bound<'_, PyAny>>,
         role: String,
         label: Py<PyAny>,
     ) -> PyResult<Self> {
@@ -148,7 +145,7 @@ impl Tensors {
             torch.fetch_ahead(&tensors, index);
             let (view, storage) = torch
                 .view(tensor, torch.describe(tensor))?
-                .map_err(|problem| all.own_fault(py, index, problem))?;
+                .map_err(|problem| all.own_refusal(py, index, problem))?;
             all.views.push(view);
             all._storages.push(storage);
         }
@@ -161,29 +158,66 @@ impl Tensors {
         &self.views
     }
 
+    /// # Safety
+    /// While a call uses the result, nothing else may use the tensor's memory. [`check_disjoint`]
+    /// rules out the call's other views. Other threads are the user's to keep away, as in PyTorch.
     #[inline(always)]
-    pub fn writable(&self, py: Python<'_>, index: usize) -> PyResult<ViewMut<'_>> {
-        // SAFETY: PyTorch's memory is writable, and each caller refuses views that conflict.
+    pub unsafe fn writable(&self, py: Python<'_>, index: usize) -> PyResult<ViewMut<'_>> {
+        // SAFETY: PyTorch's memory is writable, and the caller promises exclusive access.
         unsafe { ViewMut::from_view(self.views[index].reborrow()) }
-            .map_err(|error| self.own_fault(py, index, error))
+            .map_err(|error| self.own_refusal(py, index, error))
     }
 
-    pub fn label(&self, py: Python<'_>, index: usize) -> String {
+    fn label(&self, py: Python<'_>, index: usize) -> String {
         self.label
             .call1(py, (index,))
             .map_or_else(|_| format!("tensor {index}"), |text| text.to_string())
     }
 
-    fn own_fault(&self, py: Python<'_>, index: usize, problem: impl std::fmt::Display) -> PyErr {
-        PyValueError::new_err(format!("{}: its {} {problem}", self.label(py, index), self.role))
+    /// An error about the parameter at `index`.
+    pub fn refusal(&self, py: Python<'_>, index: usize, problem: impl Display) -> PyErr {
+        PyValueError::new_err(format!("{}: {problem}", self.label(py, index)))
+    }
+
+    fn own_refusal(&self, py: Python<'_>, index: usize, problem: impl Display) -> PyErr {
+        self.refusal(py, index, format_args!("its {} {problem}", self.role))
     }
 }
 
-/// The length of lists that must pair up.
-pub fn common_length(lists: &[&Tensors]) -> PyResult<usize> {
-    let length = lists.first().map_or(0, |list| list.views.len());
-    match lists.iter().all(|list| list.views.len() == length) {
-        true => Ok(length),
+/// Fails unless the lists pair up.
+pub fn check_lengths<'a>(lists: impl Iterator<Item = &'a Tensors>) -> PyResult<()> {
+    let mut lengths = lists.map(|list| list.views.len());
+    match lengths.next().is_none_or(|first| lengths.all(|length| length == first)) {
+        true => Ok(()),
         false => Err(PyValueError::new_err("the lists of tensors differ in length")),
     }
+}
+
+/// Takes lists, each with whether it is written. Fails if a written tensor shares memory.
+pub fn check_disjoint<'a>(
+    py: Python<'_>,
+    lists: impl Iterator<Item = (&'a Tensors, bool)> + Clone,
+) -> PyResult<()> {
+    let mut regions = with_warm_capacity(lists.clone().map(|(list, _)| list.views.len()).sum())?;
+    for (list, written) in lists.clone() {
+        regions.extend(list.views.iter().map(|view| view.region(written)));
+    }
+    let Some(pair) = overlap::find(&regions).map_err(exception)? else { return Ok(()) };
+    let all = lists.flat_map(|(list, _)| (0..list.views.len()).map(move |index| (list, index)));
+    let [first, second] = <[usize; 2]>::from(pair).map(|at| {
+        all.clone().nth(at).map(|(list, index)| list.label(py, index)).unwrap_or_default()
+    });
+    Err(PyValueError::new_err(format!(
+        "a tensor of {first} shares memory with one of {second}; weights, gradients and state \
+         each need their own, so clone one of them"
+    )))
+}
+
+/// Borrows a frozen object, which never moves or changes, for any time.
+///
+/// # Safety
+/// A reference to the object must outlive everything that borrows from the result.
+pub unsafe fn keep_borrowed<T: PyClass<Frozen = True> + Sync>(object: &Py<T>) -> &'static T {
+    // SAFETY: the caller's promise.
+    unsafe { &*std::ptr::from_ref(object.get()) }
 }

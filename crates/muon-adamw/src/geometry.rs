@@ -47,6 +47,11 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    /// A matrix that is all of its tensor.
+    pub(crate) fn whole(rows: usize, columns: usize) -> Self {
+        Self { rows, columns, first_row: 0, run: rows, period: rows }
+    }
+
     /// Where this matrix's row `row` lies among all rows of the parameter.
     #[inline]
     pub fn parameter_row(&self, row: usize) -> usize {

@@ -31,3 +31,13 @@ pub fn try_collect<T>(mut items: impl Iterator<Item = Result<T>>) -> Result<Vec<
     let mut list = with_capacity(items.size_hint().0)?;
     items.try_for_each(|item| push(&mut list, item?)).map(|()| list)
 }
+
+/// Makes sure that small allocations of 64 KiB in all will succeed, by allocating and freeing that.
+pub(crate) fn headroom() -> Result<()> {
+    with_capacity::<u8>(64 << 10).map(|block| drop(std::hint::black_box(block)))
+}
+
+/// Checks that this much could be mapped now, before a call to code that aborts if it cannot.
+pub fn probe(bytes: usize) -> Result<()> {
+    memmap2::MmapMut::map_anon(bytes).map(drop).map_err(|_| Error::OutOfMemory { bytes })
+}

@@ -1,61 +1,70 @@
-//! Keeps half-precision parameters and their float32 master copies in step.
+//! Keeps half-precision parameters and their float32 master weights in step.
 
-use super::job::expect;
-use super::real::vectorized;
-use super::spans::{self, for_each_span};
-use super::threads::Threads;
+use super::access::{self, MemoryOrder, Operand};
+use super::parallel::{Team, Threads};
 use crate::options::Dtype;
 use crate::tensor::{Element, ViewMut, convert, with_element};
 use crate::{Result, state};
 
-/// A half-precision parameter and its float32 copy.
+/// A half-precision parameter and its float32 copy. Once it is made, nothing allocates or fails.
 #[derive(Debug)]
-pub struct Mastered<'a> {
-    parameter: ViewMut<'a>,
-    master: ViewMut<'a>,
+pub struct MasterWeight<'a> {
+    parameter: Operand<ViewMut<'a>>,
+    master: Operand<ViewMut<'a>>,
 }
 
-impl<'a> Mastered<'a> {
+impl<'a> MasterWeight<'a> {
     /// Fails unless the master is float32 and has the parameter's shape.
     pub fn new(parameter: ViewMut<'a>, master: ViewMut<'a>) -> Result<Self> {
-        expect(state::MASTER, &master, &parameter.layout().shape(), &[Dtype::Float32])?;
-        let [parameter, master] = ViewMut::in_memory_order([parameter, master]);
-        Ok(Self { parameter, master })
+        master.expect(state::MASTER, &parameter.layout().shape(), &[Dtype::Float32])?;
+        let order = MemoryOrder::of(parameter.layout());
+        Ok(Self { parameter: order.operand(parameter), master: order.operand(master) })
     }
 
-    /// An entry that is no longer its rounded master was written by the user, and replaces it.
-    pub fn take_outside_writes(pairs: &mut [Self], threads: &dyn Threads) {
-        for_each_span(&Self::sizes(pairs), threads, |index, span| {
-            let Self { parameter, master } = &pairs[index];
-            vectorized(
-                #[inline(always)]
-                || {
-                    // SAFETY: spans lie within both tensors, and each is given to one task.
-                    let (values, mut master) =
-                        unsafe { (spans::read(parameter, &span), spans::rewrite(master, &span)) };
-                    with_element!(parameter.dtype(), E => keep_unwritten::<E>(&mut master, &values));
-                },
-            );
-        });
+    /// An element that is no longer its rounded master was written by the user, and replaces it.
+    pub fn take_outside_writes(all: &mut [Self], threads: &dyn Threads) {
+        access::for_each_tensor(
+            threads,
+            all,
+            Self::elements,
+            |Self { parameter, master }, team| {
+                let dtype = parameter.dtype();
+                access::for_each(
+                    team,
+                    [&parameter.whole()],
+                    [&mut master.whole_mut()],
+                    #[inline(always)]
+                    |[values], [master]| with_element!(dtype, E => keep_unwritten::<E>(master, values)),
+                );
+            },
+        );
     }
 
     /// Sets each parameter to its rounded master.
-    pub fn round_into_parameters(pairs: &mut [Self], threads: &dyn Threads) {
-        for_each_span(&Self::sizes(pairs), threads, |index, span| {
-            let Self { parameter, master } = &pairs[index];
-            // SAFETY: spans lie within both tensors, and each is given to one task.
-            unsafe { spans::write::<f32>(parameter, span.start, &spans::read(master, &span)) };
+    pub fn round_into_parameters(all: &mut [Self], threads: &dyn Threads) {
+        access::for_each_tensor(threads, all, Self::elements, |each, team| {
+            with_element!(each.parameter.dtype(), E => each.round::<E>(team));
         });
     }
 
-    fn sizes(pairs: &[Self]) -> Vec<usize> {
-        pairs.iter().map(|pair| pair.master.layout().elements()).collect()
+    pub(super) fn elements(&self) -> usize {
+        self.master.elements()
+    }
+
+    fn round<E: Element>(&mut self, team: Team<'_>) {
+        access::for_each(
+            team,
+            [&self.master.whole()],
+            [self.parameter.whole_mut().write_only()],
+            #[inline(always)]
+            |[master], [parameter]| convert::<f32, E>(master, parameter),
+        );
     }
 }
 
 #[inline(always)]
 fn keep_unwritten<E: Element>(master: &mut [f32], values: &[f32]) {
-    const PIECE: usize = 512;
+    const PIECE: usize = 256;
     let (mut rounded, mut widened) = ([E::zeroed(); PIECE], [0.0_f32; PIECE]);
     for (master, values) in master.chunks_mut(PIECE).zip(values.chunks(PIECE)) {
         convert(master, &mut rounded[..values.len()]);

@@ -2,47 +2,33 @@
 //!
 //! The bits of a result depend on neither the threads, the batch limits nor the memory layout.
 
+mod access;
 mod adamw;
-mod ends;
-mod engine;
-mod float;
-mod int16;
-mod job;
-mod lines;
-mod load;
+mod amax;
+mod elementwise;
+mod gemm;
 mod masters;
+mod muon;
 mod norms;
-mod normuon;
-mod plane;
+mod parallel;
 pub(crate) mod real;
-mod route;
-mod rules;
-mod scan;
-mod schedule;
 mod scratch;
-mod sharing;
-mod spans;
 mod step;
-mod store;
-mod team;
-mod threads;
-mod triangle;
 
 pub use adamw::AdamWFactors;
-pub use ends::{accumulate, apply};
-pub use int16::InstructionSet;
-pub use job::MuonJob;
-pub use masters::Mastered;
+pub use amax::amax;
+pub use elementwise::ElementwiseJob;
+pub use gemm::int16::InstructionSet;
+pub use masters::MasterWeight;
+pub use muon::{MuonJob, NORMUON_EPS};
 pub use norms::UpdateNorms;
-pub use normuon::NORMUON_EPS;
+pub use parallel::{Pool, Threads};
 #[doc(hidden)]
 pub use real::prefetch;
-pub use scan::amax;
 pub use step::{Jobs, Prepared};
-pub use threads::{Pool, Threads};
 
-use self::int16::Kernel;
-use self::schedule::Schedule;
+use self::gemm::int16::Kernel;
+use self::muon::Schedule;
 use self::scratch::Arena;
 use crate::{Error, Result};
 
@@ -87,13 +73,12 @@ impl Cpu {
     /// It changes no tensor. If `measure`, the step will return its update norms.
     pub fn prepare<'a>(
         &self,
-        jobs: impl Into<Jobs<'a>>,
+        jobs: Jobs<'a>,
         measure: bool,
         threads: &dyn Threads,
     ) -> Result<Prepared<'a>> {
-        let jobs = jobs.into();
         let schedule = Schedule::new(&jobs.muon, self.kernel, &self.arena, threads)?;
-        Prepared::new(jobs, schedule, measure)
+        Prepared::new(jobs, schedule, measure, threads)
     }
 }
 

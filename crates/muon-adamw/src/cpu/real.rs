@@ -1,18 +1,16 @@
 //! The two types that arithmetic is done in, and loops over them that vectorise.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::Div;
 
 use crate::tensor::Element;
 
-pub(crate) trait Real:
-    Element
-    + faer::traits::RealField
-    + PartialOrd
-    + Add<Output = Self>
-    + Sub<Output = Self>
-    + Mul<Output = Self>
-{
+pub(crate) trait Real: Element + faer::traits::RealField + Div<Output = Self> {
     const ZERO: Self;
+
+    #[inline(always)]
+    fn root(self) -> Self {
+        Self::sqrt_impl(&self)
+    }
 }
 
 impl Real for f32 {
@@ -22,6 +20,20 @@ impl Real for f32 {
 impl Real for f64 {
     const ZERO: Self = 0.0;
 }
+
+/// Evaluates `$body` with `$type` as the type that elements of `$dtype` are computed in.
+macro_rules! with_real {
+    ($dtype:expr, $type:ident => $body:expr) => {
+        if $dtype == $crate::options::Dtype::Float64 {
+            type $type = f64;
+            $body
+        } else {
+            type $type = f32;
+            $body
+        }
+    };
+}
+pub(super) use with_real;
 
 /// Compiles `body`, which must be `#[inline(always)]`, for each vector width, and runs the widest.
 #[inline(always)]
@@ -42,11 +54,6 @@ pub fn prefetch<E>(start: *const E, count: usize) {
         #[cfg(not(target_arch = "x86_64"))]
         let _ = line;
     }
-}
-
-/// The magnitude that [`Element::magnitude_bits`] stands for. NaN counts as infinity.
-pub(super) fn magnitude<E: Element>(bits: E::Bits) -> f64 {
-    bytemuck::cast::<E::Bits, E>(bits).cast::<f64>().min(f64::INFINITY)
 }
 
 /// Σx² in float64 over every `N`-th value, from each of the first `N`. The order of the additions

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
 
-use super::threads::lock;
+use super::parallel::lock;
 use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
@@ -42,12 +42,20 @@ impl Arena {
     }
 }
 
-/// The room that [`Buffer::carve`] takes for `count` elements.
+/// The room that [`carve`] takes for `count` elements.
 pub(super) fn bytes_for<T>(count: usize) -> usize {
     (count * size_of::<T>()).next_multiple_of(CACHE_LINE)
 }
 
-/// A slice that the tasks of a team write at once, each in its own places.
+/// Takes `count` elements off the front of `scratch`.
+#[inline(always)]
+pub(super) fn carve<'a, T: bytemuck::Pod>(scratch: &mut &'a mut [u8], count: usize) -> &'a mut [T] {
+    let (front, rest) = std::mem::take(scratch).split_at_mut(bytes_for::<T>(count));
+    *scratch = rest;
+    bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()])
+}
+
+/// A slice that the tasks of a team write at once, each in its own part.
 #[derive(Clone, Copy)]
 pub(super) struct Buffer<'a, T> {
     pointer: *mut T,
@@ -63,11 +71,8 @@ impl<'a, T: bytemuck::Pod> Buffer<'a, T> {
         Self { pointer: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
-    /// Takes `count` elements off the front of `scratch`.
     pub(super) fn carve(scratch: &mut &'a mut [u8], count: usize) -> Self {
-        let (front, rest) = std::mem::take(scratch).split_at_mut(bytes_for::<T>(count));
-        *scratch = rest;
-        Self::new(bytemuck::cast_slice_mut(&mut front[..count * size_of::<T>()]))
+        Self::new(carve(scratch, count))
     }
 
     /// A pointer to the start of `range`, which must lie within the buffer.

@@ -1,11 +1,8 @@
 //! A step in two halves: one that may fail and changes nothing, and one that writes.
 
-use super::adamw::AdamWJob;
-use super::job::MuonJob;
-use super::masters::Mastered;
-use super::norms::{Totals, UpdateNorms};
-use super::schedule::Schedule;
-use super::threads::Threads;
+use super::muon::Schedule;
+use super::parallel::{Threads, threads_for};
+use super::{ElementwiseJob, MasterWeight, MuonJob, UpdateNorms, access};
 use crate::options::Options;
 use crate::tensor::{View, ViewMut};
 use crate::{Result, memory};
@@ -14,17 +11,16 @@ use crate::{Result, memory};
 #[derive(Default)]
 pub struct Jobs<'a> {
     pub(super) muon: Vec<MuonJob<'a>>,
-    pub(super) adamw: Vec<AdamWJob<'a>>,
-    masters: Vec<Mastered<'a>>,
-}
-
-impl<'a> From<Vec<MuonJob<'a>>> for Jobs<'a> {
-    fn from(muon: Vec<MuonJob<'a>>) -> Self {
-        Self { muon, ..Self::default() }
-    }
+    elementwise: Vec<ElementwiseJob<'a>>,
+    masters: Vec<MasterWeight<'a>>,
 }
 
 impl<'a> Jobs<'a> {
+    /// Jobs that need no master weights.
+    pub fn new(muon: Vec<MuonJob<'a>>, elementwise: Vec<ElementwiseJob<'a>>) -> Self {
+        Self { muon, elementwise, masters: Vec::new() }
+    }
+
     /// Adds a [`MuonJob::step`]. If the parameter has a `master` copy, the step updates that and
     /// rounds it into the parameter.
     pub fn add_muon(
@@ -53,8 +49,8 @@ impl<'a> Jobs<'a> {
         moments: impl IntoIterator<Item = ViewMut<'a>>,
     ) -> Result<()> {
         let weight = self.weight(parameter, master)?;
-        let job = AdamWJob::new(options, step, weight, gradient, memory::collect(moments)?);
-        memory::push(&mut self.adamw, job)
+        let job = ElementwiseJob::adamw(options, step, weight, gradient, moments)?;
+        memory::push(&mut self.elementwise, job)
     }
 
     /// The tensor that a job updates.
@@ -66,7 +62,7 @@ impl<'a> Jobs<'a> {
         let Some(master) = master else { return Ok(parameter) };
         // SAFETY: both views stay private to `self`, and `Prepared::run` uses one at a time.
         let alias = unsafe { master.alias() };
-        memory::push(&mut self.masters, Mastered::new(parameter, alias)?)?;
+        memory::push(&mut self.masters, MasterWeight::new(parameter, alias)?)?;
         Ok(master)
     }
 }
@@ -76,26 +72,45 @@ impl<'a> Jobs<'a> {
 pub struct Prepared<'a> {
     jobs: Jobs<'a>,
     schedule: Schedule,
-    totals: [Totals; 2],
+    measure: bool,
+    /// A zero for each job, or nothing unless `measure`.
     norms: Vec<UpdateNorms>,
 }
 
 impl<'a> Prepared<'a> {
-    pub(super) fn new(jobs: Jobs<'a>, schedule: Schedule, measure: bool) -> Result<Self> {
-        let [muon, adamw] = [jobs.muon.len(), jobs.adamw.len()].map(|n| n * usize::from(measure));
-        let totals = [Totals::new(muon)?, Totals::new(adamw)?];
-        Ok(Self { jobs, schedule, totals, norms: memory::with_capacity(muon + adamw)? })
+    pub(super) fn new(
+        jobs: Jobs<'a>,
+        schedule: Schedule,
+        measure: bool,
+        threads: &dyn Threads,
+    ) -> Result<Self> {
+        let count = if measure { jobs.muon.len() + jobs.elementwise.len() } else { 0 };
+        let norms = memory::collect(std::iter::repeat_n(UpdateNorms::default(), count))?;
+        let sizes = jobs.elementwise.iter().map(ElementwiseJob::elements);
+        let sizes = sizes.chain(jobs.masters.iter().map(MasterWeight::elements));
+        threads_for(threads, sizes.map(access::pass_cost).sum()).start();
+        Ok(Self { jobs, schedule, measure, norms })
     }
 
-    /// Takes the step, on the threads that it was prepared for. If it was asked to measure, it
-    /// returns the norms of Muon's jobs and then of AdamW's, each in the order of their adding.
+    /// Takes the step. On the thread that prepared it, with the same `threads`, it allocates
+    /// nothing. If it measures, it returns the norms of Muon's jobs and then of the others, each in
+    /// the order of their adding.
     pub fn run(self, threads: &dyn Threads) -> Vec<UpdateNorms> {
-        let Self { mut jobs, schedule, totals, mut norms } = self;
-        Mastered::take_outside_writes(&mut jobs.masters, threads);
-        schedule.run(&jobs.muon, &totals[0], threads);
-        AdamWJob::run(&mut jobs.adamw, &totals[1], threads);
-        Mastered::round_into_parameters(&mut jobs.masters, threads);
-        norms.extend(totals.iter().flat_map(Totals::iter));
+        let Self { jobs, schedule, measure, mut norms } = self;
+        let Jobs { mut muon, mut elementwise, mut masters } = jobs;
+        MasterWeight::take_outside_writes(&mut masters, threads);
+        schedule.run(&mut muon, &mut norms, threads);
+        access::for_each_tensor(
+            threads,
+            &mut elementwise,
+            ElementwiseJob::elements,
+            |job, team| {
+                job.run(measure, team);
+            },
+        );
+        MasterWeight::round_into_parameters(&mut masters, threads);
+        let others = norms.iter_mut().skip(muon.len()).zip(&elementwise);
+        others.for_each(|(norms, job)| *norms = job.norms);
         norms
     }
 }

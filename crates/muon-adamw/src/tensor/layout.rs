@@ -71,7 +71,7 @@ impl Layout {
 
     /// One more than the largest offset: the room that the tensor needs.
     #[inline]
-    pub fn extent(&self) -> usize {
+    pub fn span(&self) -> usize {
         if self.elements() == 0 {
             return 0;
         }
@@ -87,38 +87,26 @@ impl Layout {
         self.0.iter().rev().try_fold(1, next).is_some_and(|elements| elements > 1)
     }
 
-    /// The same elements in the same order, on the fewest axes.
-    #[inline]
-    pub fn merged(&self) -> Self {
-        if self.is_contiguous() {
-            return Self::from_fn(1, |_| Axis { size: self.elements(), stride: 1 });
-        }
-        let mut merged = Self::default();
-        for &axis in self.0.iter().filter(|axis| axis.size != 1) {
-            match merged.0.last_mut() {
-                Some(outer) if axis.size.checked_mul(axis.stride) == Some(outer.stride) => {
-                    *outer =
-                        Axis { size: outer.size.saturating_mul(axis.size), stride: axis.stride };
-                }
-                _ => merged.0.push(axis),
+    /// Puts the same elements, in the same order, on the fewest axes.
+    fn merge(&mut self) {
+        self.0.retain(|axis| axis.size != 1);
+        self.0.dedup_by(|inner, outer| {
+            let is_adjacent = inner.size.checked_mul(inner.stride) == Some(outer.stride);
+            if is_adjacent {
+                *outer = Axis { size: outer.size.saturating_mul(inner.size), stride: inner.stride };
             }
-        }
-        merged
-    }
-
-    /// The same elements in the order of memory, on the fewest axes.
-    pub fn in_memory_order(&self) -> Self {
-        if self.0.is_sorted_by_key(|axis| std::cmp::Reverse(axis.stride)) {
-            return self.merged();
-        }
-        let mut sorted = self.clone();
-        sorted.0.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.stride));
-        sorted.merged()
+            is_adjacent
+        });
     }
 
     /// Whether the elements fill a stretch of memory, each once.
     pub fn is_dense(&self) -> bool {
-        matches!(self.in_memory_order().0[..], [] | [Axis { stride: 1, .. }])
+        self.is_contiguous() || {
+            let mut sorted = self.clone();
+            sorted.0.sort_unstable_by_key(|axis| std::cmp::Reverse(axis.stride));
+            sorted.merge();
+            matches!(sorted.0[..], [] | [Axis { stride: 1, .. }])
+        }
     }
 
     /// Whether two elements may lie at one offset, as in an expanded tensor.
@@ -135,42 +123,40 @@ impl Layout {
     }
 
     /// The offset of the element that comes `index`-th in row-major order.
-    #[inline]
-    pub fn offset(&self, mut index: usize) -> usize {
-        let Some((outermost, inner)) = self.0.split_first() else { return 0 };
-        let mut offset = 0;
-        for axis in inner.iter().rev() {
-            offset += index % axis.size * axis.stride;
-            index /= axis.size;
-        }
-        offset + index * outermost.stride
+    pub fn offset(&self, index: usize) -> usize {
+        offset(&self.0, index)
     }
 
-    /// The axes of the rows and those of the columns, when the elements are read in rows of
-    /// `columns`. `None` if rows end at varying places within an axis.
-    pub fn split(&self, columns: usize) -> Option<(Self, Self)> {
-        if let [rows, inner] = self.0[..]
-            && inner.size == columns
-            && rows.size > 1
-            && columns > 1
-        {
-            return Some((Self::from_fn(1, |_| rows), Self::from_fn(1, |_| inner)));
-        }
-        let (mut rows, mut inner, mut left) = (self.merged(), Self::default(), columns);
+    /// Regroups the axes for reading the elements in rows of `columns`, and returns how many then
+    /// index the rows. `None` if rows end at varying points within an axis.
+    #[inline]
+    pub(crate) fn split(&mut self, columns: usize) -> Option<usize> {
+        self.merge();
+        let (mut row_axes, mut left) = (self.0.len(), columns);
         while left > 1 {
-            let Axis { size, stride } = rows.0.pop()?;
-            let taken = size.min(left);
-            if !size.is_multiple_of(taken) || !left.is_multiple_of(taken) {
-                return None;
+            let Axis { size, stride } = *self.0[..row_axes].last()?;
+            if size > left && size.is_multiple_of(left) {
+                self.0[row_axes - 1] = Axis { size: size / left, stride: stride * left };
+                self.0.insert(row_axes, Axis { size: left, stride });
+                break;
             }
-            if taken < size {
-                rows.0.push(Axis { size: size / taken, stride: stride * taken });
-            }
-            inner.0.insert(0, Axis { size: taken, stride });
-            left /= taken;
+            left = left.is_multiple_of(size).then(|| left / size)?;
+            row_axes -= 1;
         }
-        Some((rows, inner))
+        Some(row_axes)
     }
+}
+
+/// The offset of the element that comes `index`-th in the row-major order of some axes.
+#[inline]
+pub(crate) fn offset(axes: &[Axis], mut index: usize) -> usize {
+    let Some((outermost, inner)) = axes.split_first() else { return 0 };
+    let mut offset = 0;
+    for axis in inner.iter().rev() {
+        offset += index % axis.size * axis.stride;
+        index /= axis.size;
+    }
+    offset + index * outermost.stride
 }
 
 #[cfg(test)]
@@ -199,15 +185,16 @@ pub(crate) mod tests {
         #[test]
         fn agrees_with_listing_every_offset(layout in layouts(), columns in 1_usize..13) {
             let mut listed = offsets(&layout);
-            let computed: Vec<usize> = (0..listed.len()).map(|i| layout.merged().offset(i)).collect();
-            prop_assert_eq!(&computed, &listed);
-            if let Some((rows, inner)) = layout.split(columns) {
-                for (index, &offset) in listed.iter().enumerate() {
-                    prop_assert_eq!(rows.offset(index / columns) + inner.offset(index % columns), offset);
+            let mut regrouped = layout.clone();
+            let row_axes = regrouped.split(columns);
+            for (index, &expected) in listed.iter().enumerate() {
+                prop_assert_eq!(offset(&regrouped.0, index), expected);
+                if let Some((rows, inner)) = row_axes.map(|count| regrouped.0.split_at(count)) {
+                    prop_assert_eq!(offset(rows, index / columns) + offset(inner, index % columns), expected);
                 }
             }
             listed.sort_unstable();
-            prop_assert_eq!(layout.extent(), listed[listed.len() - 1] + 1);
+            prop_assert_eq!(layout.span(), listed[listed.len() - 1] + 1);
             prop_assert_eq!(layout.is_dense(), listed.iter().copied().eq(0..listed.len()));
             prop_assert!(layout.may_overlap_itself() || listed.windows(2).all(|pair| pair[0] != pair[1]));
         }

@@ -1,5 +1,7 @@
 //! Finds tensors that share memory. Interleaved slices of one buffer do not.
 
+use smallvec::SmallVec;
+
 use super::Layout;
 use crate::{Result, memory};
 
@@ -22,7 +24,7 @@ pub struct Region<'a> {
 /// The indices of two regions that share a byte, of which at least one is written.
 pub fn find(regions: &[Region<'_>]) -> Result<Option<(usize, usize)>> {
     let span = |(index, region): (usize, &Region<'_>)| {
-        let bytes = region.layout.extent().saturating_mul(region.element_size);
+        let bytes = region.layout.span().saturating_mul(region.element_size);
         (bytes > 0).then_some((region.address, region.address.saturating_add(bytes), index))
     };
     let mut spans = memory::with_capacity(regions.len())?;
@@ -45,7 +47,7 @@ struct Term {
 
 /// Solves first.address + Σ stride·i = second.address + Σ stride·j over the bytes of both.
 fn share_a_byte(first: &Region<'_>, second: &Region<'_>) -> bool {
-    let mut terms: Vec<Term> = Vec::new();
+    let mut terms: SmallVec<[Term; 16]> = SmallVec::new();
     for (region, sign) in [(first, 1), (second, -1)] {
         let bytes = region.element_size as i128;
         let axes =

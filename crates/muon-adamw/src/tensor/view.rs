@@ -3,10 +3,9 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use smallvec::SmallVec;
-
 use super::overlap::Region;
 use super::{Element, Layout};
+use crate::error::tuple;
 use crate::options::Dtype;
 use crate::{Error, Result};
 
@@ -27,7 +26,7 @@ unsafe impl Sync for View<'_> {}
 impl<'a> View<'a> {
     /// A view of `data`. Fails if the layout reaches past its end.
     pub fn new<E: Element>(data: &'a [E], layout: Layout) -> Result<Self> {
-        // SAFETY: the slice is borrowed for 'a, and a `View` never writes.
+        // SAFETY: the slice is borrowed for 'a, so nothing writes to it, and a `View` never writes.
         unsafe { Self::from_raw(data.as_ptr().cast_mut().cast(), data.len(), E::DTYPE, layout) }
     }
 
@@ -35,7 +34,8 @@ impl<'a> View<'a> {
     /// pointer is null or misaligned.
     ///
     /// # Safety
-    /// Unless it is null, `pointer` must stay valid for reading `room` elements during `'a`.
+    /// Unless it is null, `pointer` must stay valid for reading `room` elements during `'a`. While
+    /// a call uses the view, nothing else may write to its elements.
     #[inline(always)]
     pub unsafe fn from_raw(
         pointer: *mut u8,
@@ -43,7 +43,7 @@ impl<'a> View<'a> {
         dtype: Dtype,
         layout: Layout,
     ) -> Result<Self> {
-        let (needed, room) = (layout.extent(), if pointer.is_null() { 0 } else { room });
+        let (needed, room) = (layout.span(), if pointer.is_null() { 0 } else { room });
         if needed > room {
             return Err(Error::Tensor(format!(
                 "needs memory for {needed} elements but has {room}; restore its storage"
@@ -72,17 +72,30 @@ impl<'a> View<'a> {
         &self.layout
     }
 
+    /// Fails unless it has this shape and one of these types. `role` names it in the message.
+    pub(crate) fn expect(&self, role: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<()> {
+        let problem = if !self.layout.0.iter().map(|axis| &axis.size).eq(shape) {
+            format!("has shape {}, not {}", tuple(&self.layout.shape()), tuple(shape))
+        } else if !dtypes.contains(&self.dtype) {
+            format!("is {}, not {}", self.dtype.name(), dtypes[0].name())
+        } else {
+            return Ok(());
+        };
+        Err(Error::Tensor(format!("its {role} {problem}")))
+    }
+
     /// Its memory, for [`crate::tensor::overlap::find`].
     pub fn region(&self, written: bool) -> Region<'_> {
         let element_size = self.dtype.size();
         Region { address: self.pointer.addr(), element_size, layout: &self.layout, written }
     }
 
-    /// The same values in the order of memory, without the repeats of expanded axes.
+    /// The same values, without the repeats of expanded axes.
     pub(crate) fn distinct_elements(&self) -> View<'_> {
-        let mut layout = self.layout.in_memory_order();
-        layout.0.retain(|axis| axis.stride > 0 || axis.size == 0);
-        View { layout, ..*self }
+        let mut view = self.reborrow();
+        let expanded = view.layout.0.iter_mut().filter(|axis| axis.stride == 0);
+        expanded.for_each(|axis| axis.size = axis.size.min(1));
+        view
     }
 
     /// A contiguous vector as a row-major tensor with as many elements.
@@ -92,9 +105,8 @@ impl<'a> View<'a> {
         Self { layout, ..self }
     }
 
-    pub(crate) fn pointer<E: Element>(&self) -> *mut E {
-        assert_eq!(E::DTYPE, self.dtype);
-        self.pointer.cast()
+    pub(crate) fn pointer(&self) -> *mut u8 {
+        self.pointer
     }
 }
 
@@ -113,7 +125,9 @@ impl<'a> ViewMut<'a> {
     /// Allows writes through a view. Fails if its layout overlaps itself.
     ///
     /// # Safety
-    /// The view's pointer must be valid for writes during `'a`.
+    /// The view's pointer must be valid for writes during `'a`. While a call uses the result,
+    /// nothing else may read or write its elements: no other thread, and no other view that the
+    /// same call was given, including the one that `view` was reborrowed from.
     #[inline(always)]
     pub unsafe fn from_view(view: View<'a>) -> Result<Self> {
         if view.layout.may_overlap_itself() {
@@ -136,15 +150,6 @@ impl<'a> ViewMut<'a> {
         ViewMut(self.0.reborrow())
     }
 
-    /// Reorders the axes of two tensors of one shape alike, so that the first runs through memory.
-    pub(crate) fn in_memory_order([mut first, mut second]: [Self; 2]) -> [Self; 2] {
-        let (leading, following) = (&mut first.0.layout.0, &mut second.0.layout.0);
-        let mut axes: SmallVec<[_; 4]> = leading.drain(..).zip(following.drain(..)).collect();
-        axes.sort_by_key(|(axis, _)| std::cmp::Reverse(axis.stride));
-        (*leading, *following) = axes.into_iter().unzip();
-        [first, second]
-    }
-
     pub(crate) fn unflatten(self, shape: &[usize]) -> Self {
         Self(self.0.unflatten(shape))
     }
@@ -155,5 +160,32 @@ impl<'a> Deref for ViewMut<'a> {
 
     fn deref(&self) -> &View<'a> {
         &self.0
+    }
+}
+
+/// A [`View`] or a [`ViewMut`].
+pub(crate) trait AnyView {
+    fn as_view(&self) -> &View<'_>;
+    /// For regrouping the axes. The layout must go on addressing the same elements.
+    fn layout_mut(&mut self) -> &mut Layout;
+}
+
+impl AnyView for View<'_> {
+    fn as_view(&self) -> &View<'_> {
+        self
+    }
+
+    fn layout_mut(&mut self) -> &mut Layout {
+        &mut self.layout
+    }
+}
+
+impl AnyView for ViewMut<'_> {
+    fn as_view(&self) -> &View<'_> {
+        self
+    }
+
+    fn layout_mut(&mut self) -> &mut Layout {
+        &mut self.0.layout
     }
 }

@@ -66,7 +66,7 @@ pub struct Tensor {
 
 impl Tensor {
     pub fn new(values: &[f64], dtype: Dtype, layout: Layout) -> Self {
-        let mut room = vec![f64::NAN; layout.extent()];
+        let mut room = vec![f64::NAN; layout.span()];
         values.iter().enumerate().for_each(|(at, &value)| room[layout.offset(at)] = value);
         // `half` looks at only the upper bits of an `f64`, and so misrounds near a tie.
         let single = room.iter().map(|&value| value as f32);

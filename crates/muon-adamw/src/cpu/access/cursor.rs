@@ -1,0 +1,160 @@
+//! Reads and writes the rows of one patch of one matrix. A contiguous row of the right type is
+//! used where it lies. Any other goes through a buffer on the stack.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
+use super::Strided;
+use crate::cpu::parallel::chunk;
+use crate::cpu::real::{prefetch, vectorized};
+use crate::tensor::{Element, convert, with_element};
+
+/// The most columns of a patch: few enough that the buffers stay in the L1 cache.
+pub(in crate::cpu) const MAX_WIDTH: usize = 1024;
+/// Hardware does not prefetch across the gaps between rows this short, such as those of one head
+/// of a weight stored (in, out).
+const SHORT_ROW: usize = 256;
+const ROWS_AHEAD: usize = 8;
+
+pub(super) struct Patch {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+    /// Contiguous matrices are read as rows of [`MAX_WIDTH`]. This is then their element count.
+    pub flattened: Option<usize>,
+}
+
+impl Patch {
+    #[inline(always)]
+    pub(super) fn width(&self, row: usize) -> usize {
+        self.flattened.map_or(self.columns.len(), |total| chunk(row, MAX_WIDTH, total).len())
+    }
+}
+
+/// Room for the buffers and the offsets of `N` cursors.
+pub(super) type Staging<S, const N: usize> = MaybeUninit<[([S; MAX_WIDTH], [usize; MAX_WIDTH]); N]>;
+
+/// Gives rows as numbers of type `S`.
+pub(super) struct Cursor<'a, S> {
+    matrix: &'a Strided<'a>,
+    columns: &'a Range<usize>,
+    /// The leading dimension, if it is constant.
+    ld: Option<usize>,
+    prefetches: bool,
+    /// The offset of the current row.
+    start: usize,
+    /// Of each column from `start`, wrapped around if it lies before it. Empty if contiguous.
+    offsets: &'a mut [usize],
+    /// Empty if rows are used where they lie.
+    buffer: &'a mut [S],
+}
+
+impl<'a, S: Element> Cursor<'a, S> {
+    #[inline(always)]
+    pub(super) fn all<const N: usize>(
+        matrices: [&'a Strided<'a>; N],
+        patch: &'a Patch,
+        room: &'a mut Staging<S, N>,
+    ) -> [Self; N] {
+        let (columns, width) = (&patch.columns, patch.columns.len().min(MAX_WIDTH));
+        let room = room.as_mut_ptr();
+        std::array::from_fn(|at| {
+            let matrix = matrices[at];
+            let offset_count = if matrix.strides[1] == Some(1) { 0 } else { width };
+            let buffer_len = if offset_count == 0 && matrix.dtype == S::DTYPE { 0 } else { width };
+            // SAFETY: each cursor takes its own two arrays, which have room for `width` zeros.
+            let (buffer, offsets) = unsafe {
+                let room = &raw mut (*room)[at];
+                let (buffer, offsets) = ((&raw mut (*room).0).cast(), (&raw mut (*room).1).cast());
+                if buffer_len > 0 {
+                    std::ptr::write_bytes(buffer, 0, buffer_len);
+                    std::ptr::write_bytes(offsets, 0, offset_count);
+                }
+                (from_raw_parts_mut(buffer, buffer_len), from_raw_parts_mut(offsets, offset_count))
+            };
+            let ld = if patch.flattened.is_some() { Some(MAX_WIDTH) } else { matrix.strides[0] };
+            let has_gaps = patch.flattened.is_none() && ld > Some(width);
+            let prefetches = has_gaps && width <= SHORT_ROW && matrix.source.is_some();
+            let mut cursor = Self { matrix, columns, ld, prefetches, start: 0, offsets, buffer };
+            if offset_count > 0 {
+                cursor.find_offsets(0);
+            }
+            cursor
+        })
+    }
+
+    fn find_offsets(&mut self, row: usize) {
+        let start = self.matrix.offset(row, 0);
+        for (offset, column) in self.offsets.iter_mut().zip(self.columns.clone()) {
+            *offset = self.matrix.offset(row, column).wrapping_sub(start);
+        }
+    }
+
+    /// Moves to a row, and points to its first `width` numbers.
+    ///
+    /// # Safety
+    /// The row must be one of the patch's, with this width. Nothing else may write to it.
+    #[inline(always)]
+    pub(super) unsafe fn load(&mut self, row: usize, width: usize) -> *mut S {
+        let matrix = self.matrix;
+        self.start = self.ld.map_or_else(|| matrix.offset(row, 0), |ld| matrix.origin + row * ld);
+        if self.buffer.is_empty() {
+            return self.pointer(self.columns.start);
+        }
+        if matrix.source.as_ref().is_some_and(|source| source.row_axes.is_none()) {
+            self.find_offsets(row);
+        }
+        if matrix.is_read {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy::<false>(width) };
+        }
+        self.buffer.as_mut_ptr()
+    }
+
+    /// Writes back the row that was loaded.
+    ///
+    /// # Safety
+    /// As for [`Cursor::load`]. The matrix must be writable, and nothing else may read the row.
+    #[inline(always)]
+    pub(super) unsafe fn store(&mut self, width: usize) {
+        if !self.buffer.is_empty() {
+            // SAFETY: the caller's promise.
+            unsafe { self.copy::<true>(width) };
+        }
+    }
+
+    /// Points `skipped` elements into the current row, and prefetches a later row.
+    #[inline(always)]
+    fn pointer<E>(&self, skipped: usize) -> *mut E {
+        let pointer = self.matrix.data.cast::<E>().wrapping_add(self.start + skipped);
+        if let (true, Some(ld)) = (self.prefetches, self.ld) {
+            prefetch(pointer.wrapping_add(ROWS_AHEAD * ld), self.columns.len());
+        }
+        pointer
+    }
+
+    /// Copies between the buffer and the current row.
+    ///
+    /// # Safety
+    /// As for [`Cursor::store`] if `TO_MATRIX`, and else as for [`Cursor::load`].
+    #[inline(never)]
+    unsafe fn copy<const TO_MATRIX: bool>(&mut self, width: usize) {
+        let skipped = if self.offsets.is_empty() { self.columns.start } else { 0 };
+        vectorized(
+            #[inline(always)]
+            // SAFETY: each pointer is to an element of the row.
+            || unsafe {
+                with_element!(self.matrix.dtype, E => {
+                    let (start, buffer) = (self.pointer::<E>(skipped), &mut self.buffer[..width]);
+                    let each = self.offsets.iter().map(|&offset| start.wrapping_add(offset));
+                    match (self.offsets.is_empty(), TO_MATRIX) {
+                        (true, true) => convert(buffer, from_raw_parts_mut(start, width)),
+                        (true, false) => convert(from_raw_parts(start, width), buffer),
+                        (false, true) => each.zip(buffer).for_each(|(to, x)| *to = x.cast()),
+                        (false, false) => each.zip(buffer).for_each(|(x, to)| *to = (*x).cast()),
+                    }
+                })
+            },
+        );
+    }
+}

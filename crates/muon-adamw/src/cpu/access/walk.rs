@@ -1,0 +1,119 @@
+//! The one walk over matrices: it covers them with disjoint patches, shares those among a team, and
+//! hands a kernel their rows as slices.
+
+use std::ptr::{null_mut, slice_from_raw_parts_mut};
+
+use super::cursor::{Cursor, MAX_WIDTH, Patch, Staging};
+use super::{Strided, StridedMut};
+use crate::cpu::parallel::{Team, chunk};
+use crate::cpu::real::vectorized;
+use crate::tensor::Element;
+
+const PATCH_ELEMENTS: usize = 1 << 15;
+/// Up to here, no team would split a matrix.
+const SMALL: usize = 1 << 13;
+
+/// Calls `kernel` on matching slices of matrices of one shape, until it has seen every element.
+/// It gets the inputs as type `A` and the outputs as type `B`, and must be `#[inline(always)]`.
+pub(in crate::cpu) fn for_each<A: Element, B: Element, const R: usize, const W: usize>(
+    team: Team<'_>,
+    inputs: [&Strided<'_>; R],
+    outputs: [&mut StridedMut<'_>; W],
+    kernel: impl Fn([&[A]; R], [&mut [B]; W]) + Sync,
+) {
+    fold(
+        team,
+        (inputs, outputs, []),
+        #[inline(always)]
+        |(), inputs, outputs, []: [&mut [B]; 0]| kernel(inputs, outputs),
+        drop,
+    );
+}
+
+/// As [`for_each`], with further outputs of type `C`, and with a value that is carried through each
+/// patch and then given to `finish`.
+pub(in crate::cpu) fn fold<A, B, C, T, const R: usize, const W: usize, const X: usize>(
+    team: Team<'_>,
+    (a, b, c): ([&Strided<'_>; R], [&mut StridedMut<'_>; W], [&mut StridedMut<'_>; X]),
+    kernel: impl Fn(T, [&[A]; R], [&mut [B]; W], [&mut [C]; X]) -> T + Sync,
+    finish: impl Fn(T) + Sync,
+) where
+    A: Element,
+    B: Element,
+    C: Element,
+    T: Default,
+{
+    let (b, c) = (b.map(|output| &**output), c.map(|output| &**output));
+    for_each_patch(team, a.into_iter().chain(b).chain(c), &|patch| {
+        let mut rooms = (Staging::uninit(), Staging::uninit(), Staging::uninit());
+        let mut a = Cursor::all(a, patch, &mut rooms.0);
+        let mut b = Cursor::all(b, patch, &mut rooms.1);
+        let mut c = Cursor::all(c, patch, &mut rooms.2);
+        vectorized(
+            #[inline(always)]
+            || {
+                let mut value = T::default();
+                for row in patch.rows.clone() {
+                    let width = patch.width(row);
+                    // SAFETY: the row lies within every matrix, no other patch has it, and the
+                    // outputs are borrowed exclusively. The slices end with the kernel's call.
+                    unsafe {
+                        let inputs = load(&mut a, row, width).map(|slice| &*slice);
+                        let first = load(&mut b, row, width).map(|slice| &mut *slice);
+                        let second = load(&mut c, row, width).map(|slice| &mut *slice);
+                        value = kernel(value, inputs, first, second);
+                        b.iter_mut().for_each(|cursor| cursor.store(width));
+                        c.iter_mut().for_each(|cursor| cursor.store(width));
+                    }
+                }
+                finish(value);
+            },
+        );
+    });
+}
+
+/// # Safety
+/// As for [`Cursor::load`].
+#[inline(always)]
+unsafe fn load<S: Element, const N: usize>(
+    cursors: &mut [Cursor<'_, S>; N],
+    row: usize,
+    width: usize,
+) -> [*mut [S]; N] {
+    let mut slices = [slice_from_raw_parts_mut(null_mut(), 0); N];
+    for (slice, cursor) in slices.iter_mut().zip(cursors) {
+        // SAFETY: the caller's promise.
+        *slice = slice_from_raw_parts_mut(unsafe { cursor.load(row, width) }, width);
+    }
+    slices
+}
+
+fn for_each_patch<'a>(
+    team: Team<'_>,
+    mut matrices: impl Iterator<Item = &'a Strided<'a>> + Clone,
+    task: &(dyn Fn(&Patch) + Sync),
+) {
+    let shape @ [rows, columns] = matrices.clone().next().map_or([0; 2], |first| first.shape);
+    assert!(matrices.clone().all(|matrix| matrix.shape == shape));
+    let elements = rows * columns;
+    let is_contiguous = matrices.all(|matrix| matrix.strides == [Some(columns), Some(1)]);
+    let flattened = is_contiguous.then_some(elements);
+    let [rows, columns] =
+        if is_contiguous { [elements.div_ceil(MAX_WIDTH), elements.min(MAX_WIDTH)] } else { shape };
+    match elements {
+        0 => {}
+        ..=SMALL if columns <= MAX_WIDTH => {
+            task(&Patch { rows: 0..rows, columns: 0..columns, flattened })
+        }
+        _ => {
+            let team = team.for_elements(elements);
+            let width = columns.div_ceil(columns.div_ceil(MAX_WIDTH)).next_multiple_of(16);
+            let height = (PATCH_ELEMENTS / width).min(rows.div_ceil(team.grow(rows)));
+            let across = columns.div_ceil(width);
+            team.for_each(rows.div_ceil(height) * across, |index| {
+                let rows = chunk(index / across, height, rows);
+                task(&Patch { rows, columns: chunk(index % across, width, columns), flattened });
+            });
+        }
+    }
+}

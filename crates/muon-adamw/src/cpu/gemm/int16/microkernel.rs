@@ -1,0 +1,177 @@
+//! The product of two packed panels: the loop that takes most of a step.
+//!
+//! ```text
+//! for each MR × NR tile of the output, which fits in registers:
+//!     for each four columns k:            sum[r][c] += left[r][k..] · right[c][k..]   (i16 → i32)
+//!     output[r][c] += sum[r][c] · (left.scale[r] · right.scale[c] · alpha)            (f32)
+//! ```
+//!
+//! Without VNNI, multiplications have fewer ports than additions. Winograd's inner product (1968)
+//! halves them: a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁, where the last two terms belong to
+//! one row each and are summed when it is packed. Integers wrap, so the result is still exact.
+
+use std::ops::Range;
+
+use super::PANEL;
+use super::arch::{Vector, load, store};
+use super::pack::{CORRECTION, HEADER, Line, Packed, SCALE, Square};
+use crate::cpu::real::prefetch;
+
+/// One left panel, times some right panels, into a row of squares.
+#[derive(Clone, Copy)]
+struct Operands {
+    left: *const Line,
+    right: *const Line,
+    /// From one right panel to the next, and from one output square to the next.
+    right_step: usize,
+    output_step: usize,
+    output: Square,
+    rounds: usize,
+    alpha: f32,
+    /// The panel to prefetch.
+    upcoming: *const Line,
+}
+
+/// Adds α·left·rightᵀ over one depth block, for left panel `row` and right panels `columns`, to
+/// squares that start at `output` and lie `output_step` apart. Panels that a task has not used yet
+/// are prefetched, as they may lie in another core's cache: the right ones if `is_first_row`.
+///
+/// # Safety
+/// The panels must be packed and at rest. The squares must be valid and used by nothing else.
+#[inline(always)]
+pub(super) unsafe fn multiply<V: Vector>(
+    v: V,
+    (left, row): (Packed<'_>, usize),
+    (right, columns): (Packed<'_>, Range<usize>),
+    block: usize,
+    is_first_row: bool,
+    alpha: f32,
+    (output, output_step): (Square, usize),
+) {
+    let (mut remaining, rows) = (columns.len(), left.rows_of(row));
+    let mut operands = Operands {
+        left: left.at(block, row..row + 1),
+        right: right.at(block, columns),
+        right_step: right.panel_lines(block),
+        output_step,
+        output,
+        rounds: left.columns(block).len().div_ceil(4 * V::QUADS_PER_ROUND),
+        alpha,
+        upcoming: std::ptr::null(),
+    };
+    while remaining > 0 {
+        let panels = remaining.min(2 * V::LANES / PANEL);
+        let is_last = remaining == panels;
+        operands.upcoming = match is_last {
+            true => operands.left.wrapping_add(operands.right_step),
+            false => operands.right.wrapping_add(panels * operands.right_step),
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match is_last || is_first_row {
+                true => squares::<V, true>(v, operands, rows, panels),
+                false => squares::<V, false>(v, operands, rows, panels),
+            }
+        }
+        operands.right = operands.right.wrapping_add(panels * operands.right_step);
+        operands.output.start = operands.output.start.wrapping_add(panels * output_step);
+        remaining -= panels;
+    }
+}
+
+#[inline(always)]
+unsafe fn squares<V: Vector, const FETCHES: bool>(
+    v: V,
+    operands: Operands,
+    rows: usize,
+    panels: usize,
+) {
+    // SAFETY: each arm stays within the left panel and `panels` right ones.
+    unsafe {
+        match V::MR {
+            4 => tiles::<V, 4, 2, FETCHES>(v, operands, 0..rows),
+            6 => {
+                tiles::<V, 6, 2, FETCHES>(v, operands, 0..rows.min(12));
+                tiles::<V, 4, 2, FETCHES>(v, operands, 12..rows);
+            }
+            _ if panels == 2 => tiles::<V, 8, 2, FETCHES>(v, operands, 0..rows),
+            _ => tiles::<V, 16, 1, FETCHES>(v, operands, 0..rows),
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // The loops are unrolled into registers by index.
+unsafe fn tiles<V: Vector, const MR: usize, const VECTORS: usize, const FETCHES: bool>(
+    v: V,
+    operands: Operands,
+    rows: Range<usize>,
+) {
+    let Operands { right_step, output_step, output, rounds, alpha, upcoming, .. } = operands;
+    let quads = rounds * V::QUADS_PER_ROUND;
+    // The panel and the lane at which output vector `c` starts.
+    let position = |c: usize| (c * V::LANES / PANEL, c * V::LANES % PANEL);
+    for first in rows.step_by(MR) {
+        // SAFETY: lines stay within the panels, and lanes within a line.
+        unsafe {
+            let (left_rows, output_rows) =
+                (operands.left.cast::<i32>().add(first), output.start.add(first * output.stride));
+            let left = |line: usize, r: usize| left_rows.add(line * PANEL + r);
+            let right = |line: usize, c: usize| {
+                operands
+                    .right
+                    .add(position(c).0 * right_step + line)
+                    .cast::<i32>()
+                    .add(position(c).1)
+            };
+
+            let mut sums = [[v.splat_int(0); VECTORS]; MR];
+            if V::WINOGRAD {
+                for r in 0..MR {
+                    for c in 0..VECTORS {
+                        sums[r][c] = v
+                            .add_int(v.splat_int(*left(CORRECTION, r)), load(right(CORRECTION, c)));
+                    }
+                }
+            }
+            for round in 0..rounds {
+                for quad in (0..V::QUADS_PER_ROUND).map(|part| round * V::QUADS_PER_ROUND + part) {
+                    let line = HEADER + 2 * quad;
+                    if FETCHES {
+                        // Each tile fetches its share of the upcoming panel.
+                        prefetch(upcoming.wrapping_byte_add((first * quads + MR * quad) * 8), 1);
+                    }
+                    if V::WINOGRAD {
+                        for r in 0..MR {
+                            let (a0, a1) =
+                                (v.splat_int(*left(line, r)), v.splat_int(*left(line + 1, r)));
+                            for c in 0..VECTORS {
+                                let (b0, b1) = (load(right(line, c)), load(right(line + 1, c)));
+                                sums[r][c] =
+                                    v.dot(sums[r][c], v.add_pairs(a0, b1), v.add_pairs(a1, b0));
+                            }
+                        }
+                    } else {
+                        for line in [line, line + 1] {
+                            for r in 0..MR {
+                                let a = v.splat_int(*left(line, r));
+                                for c in 0..VECTORS {
+                                    sums[r][c] = v.dot(sums[r][c], a, load(right(line, c)));
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+            for c in 0..VECTORS {
+                let (panel, lane) = position(c);
+                let right_scale = v.mul(load(right(SCALE, c)), v.splat(alpha));
+                for r in 0..MR {
+                    let scale = v.mul(v.splat(*left(SCALE, r).cast::<f32>()), right_scale);
+                    let target = output_rows.add(panel * output_step + r * output.stride + lane);
+                    store(target, v.mul_add(v.to_float(sums[r][c]), scale, load(target)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The 16-bit integer engine: as fast as bfloat16 hardware, far more precise, and on every x86 CPU.
+//!
+//! Matrices live in float32. Before a product, each operand is cut into *panels* of [`PANEL`] rows
+//! and [`KC`] columns, and each row of a panel is rounded to integers with a scale of its
+//! own (`pack`). Products of panels are exact (`microkernel`), so all instruction sets give the same bits.
+
+mod arch;
+mod microkernel;
+mod pack;
+mod padding;
+mod products;
+mod symmetric;
+
+pub(in crate::cpu) use products::scratch_bytes;
+
+use self::arch::Portable;
+use super::{Iteration, Workspace};
+use crate::cpu::parallel::Team;
+use crate::options::choice;
+
+/// The rows of a panel. Workspaces are padded to multiples of it.
+pub(in crate::cpu) const PANEL: usize = 16;
+/// The depth of a block, as in BLIS: the columns that share a scale.
+/// Two panels then take half of the smallest L1 cache.
+const KC: usize = 256;
+
+choice! {
+    /// What the default precision runs on, fastest first. All int16 sets give the same bits.
+    InstructionSet {
+        /// int16 on AVX-512 VNNI.
+        Avx512Vnni = "avx512-vnni",
+        /// int16 on AVX-VNNI.
+        AvxVnni = "avx-vnni",
+        /// int16 on AVX2.
+        Avx2 = "avx2",
+        /// float32 products, for CPUs where int16 is no faster, such as Arm's.
+        Float32 = "float32",
+        /// int16 in plain Rust: slow, and a reference for the others.
+        Portable = "portable",
+    }
+}
+
+/// Holding one proves that the CPU can run it.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::cpu) enum Kernel {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(arch::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(arch::AvxVnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(arch::Avx2),
+    Portable(Portable<16>),
+}
+
+/// Evaluates `$body` with `$vector` bound to the kernel's [`arch::Vector`].
+macro_rules! with_vector {
+    ($kernel:expr, $vector:ident => $body:expr) => {
+        match $kernel {
+            #[cfg(target_arch = "x86_64")]
+            Kernel::Avx512Vnni($vector) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Kernel::AvxVnni($vector) => $body,
+            #[cfg(target_arch = "x86_64")]
+            Kernel::Avx2($vector) => $body,
+            Kernel::Portable($vector) => $body,
+        }
+    };
+}
+
+impl InstructionSet {
+    /// Those that this CPU can run, fastest first.
+    pub fn available() -> Vec<Self> {
+        let runs = |set: &Self| *set == Self::Float32 || set.kernel().is_some();
+        Self::ALL.iter().copied().filter(runs).collect()
+    }
+
+    pub(in crate::cpu) fn kernel(self) -> Option<Kernel> {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => arch::Avx512Vnni::detect().map(Kernel::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => arch::AvxVnni::detect().map(Kernel::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => arch::Avx2::detect().map(Kernel::Avx2),
+            Self::Portable => Some(Kernel::Portable(Portable)),
+            _ => None,
+        }
+    }
+}
+
+impl Kernel {
+    /// Takes the 16-bit runs, in position.
+    pub fn orthogonalize(
+        self,
+        x: &mut Workspace<'_, f32>,
+        iteration: &mut Iteration<'_>,
+        scratch: &mut [u8],
+        team: Team<'_>,
+    ) {
+        padding::with_padding(x, |x| {
+            with_vector!(self, v => products::orthogonalize(v, x, iteration, scratch, team));
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,143 @@
+//! A symmetric matrix: its diagonal, and the rest as a lower triangle of squares.
+//!
+//! The diagonal is never rounded. It often dwarfs the rest of its row, and would take its bits.
+
+use super::arch::{Vector, load, store};
+use super::pack::{Line, Packed, Square};
+use super::{KC, PANEL};
+use crate::cpu::gemm::triangle;
+use crate::cpu::scratch::{Buffer, bytes_for};
+
+/// The floats in a square, and from one square of a row to the next.
+pub(super) const SQUARE: usize = PANEL * PANEL;
+
+#[derive(Clone, Copy)]
+pub(super) struct Symmetric<'a> {
+    squares: Buffer<'a, f32>,
+    pub diagonal: Buffer<'a, f32>,
+    /// Whole rows, without the diagonal.
+    pub packed: Packed<'a>,
+}
+
+/// The factors of α·A·B + β·A + γ·I.
+pub(super) type Factors = [f32; 3];
+
+impl<'a> Symmetric<'a> {
+    pub(super) fn scratch_bytes(side: usize) -> usize {
+        let panels = side.div_ceil(PANEL);
+        bytes_for::<f32>(triangle::count(panels) * SQUARE + panels * PANEL)
+            + bytes_for::<Line>(Packed::lines_for(side, side))
+    }
+
+    pub(super) fn carve(scratch: &mut &'a mut [u8], side: usize) -> Self {
+        let panels = side.div_ceil(PANEL);
+        Self {
+            squares: Buffer::carve(scratch, triangle::count(panels) * SQUARE),
+            diagonal: Buffer::carve(scratch, panels * PANEL),
+            packed: Packed {
+                lines: Buffer::carve(scratch, Packed::lines_for(side, side)),
+                rows: side,
+                depth: side,
+            },
+        }
+    }
+
+    /// The square at `column` ≤ `row`.
+    #[inline(always)]
+    pub(super) fn square(self, row: usize, column: usize) -> Square {
+        let start = (triangle::count(row) + column) * SQUARE;
+        Square { start: self.squares.at(start..start + SQUARE), stride: PANEL }
+    }
+
+    #[inline(always)]
+    pub(super) fn diagonal_of(self, panel: usize) -> *mut f32 {
+        self.diagonal.at(panel * PANEL..(panel + 1) * PANEL)
+    }
+
+    /// Whether the square of an entry off the diagonal exceeds `limit` times the product of the
+    /// diagonal entries in its row and its column.
+    ///
+    /// # Safety
+    /// The matrix must be finished and at rest.
+    #[inline(always)]
+    pub(super) unsafe fn has_correlation_above(self, limit: f32) -> bool {
+        let mut excess = [0.0_f32; PANEL];
+        for row in 0..self.packed.panels() {
+            for column in 0..=row {
+                // SAFETY: these are one square and two panels' diagonals, which nothing writes to.
+                let (square, [down, across]) = unsafe {
+                    let square = &*self.square(row, column).start.cast::<[[f32; PANEL]; PANEL]>();
+                    (square, [row, column].map(|at| &*self.diagonal_of(at).cast::<[f32; PANEL]>()))
+                };
+                for (entries, first) in square.iter().zip(down) {
+                    for ((most, entry), second) in excess.iter_mut().zip(entries).zip(across) {
+                        *most = most.max(entry * entry - limit * first * second);
+                    }
+                }
+            }
+        }
+        excess.iter().any(|&most| most > 0.0)
+    }
+
+    /// Starts one square of α·A·B + β·A + γ·I with every term but the product of the packed parts.
+    /// `self` may be an operand. Until `finish`, the new diagonal lies in the squares.
+    ///
+    /// # Safety
+    /// Nothing else may touch this square of the three matrices, or write to their diagonals.
+    #[inline(always)]
+    pub(super) unsafe fn begin<V: Vector>(
+        self,
+        v: V,
+        (row, column): (usize, usize),
+        [a, b]: [Self; 2],
+        [alpha, beta, gamma]: Factors,
+    ) {
+        let [target, a_rest, b_rest] = [self, a, b].map(|matrix| matrix.square(row, column).start);
+        let (a_diagonal, b_diagonal) = (a.diagonal_of(row), b.diagonal_of(column));
+        // SAFETY: offsets stay within one square and one panel's diagonal.
+        unsafe {
+            for lane in (0..PANEL).step_by(V::LANES) {
+                let on_a = v.mul_add(load(b_diagonal.add(lane)), v.splat(alpha), v.splat(beta));
+                for r in 0..PANEL {
+                    let position = r * PANEL + lane;
+                    let b_scaled = v.mul(load(b_rest.add(position)), v.splat(alpha));
+                    let from_a = v.mul(load(a_rest.add(position)), on_a);
+                    store(
+                        target.add(position),
+                        v.mul_add(v.splat(*a_diagonal.add(r)), b_scaled, from_a),
+                    );
+                }
+            }
+            for r in (0..PANEL).filter(|_| row == column) {
+                *target.add(r * (PANEL + 1)) =
+                    *a_diagonal.add(r) * (alpha * *b_diagonal.add(r) + beta) + gamma;
+            }
+        }
+    }
+
+    /// Packs one panel of freshly computed squares. The task that meets the diagonal first moves
+    /// it out, and evens out the two halves of its square, which were both computed.
+    ///
+    /// # Safety
+    /// Only other calls of `finish`, for other panels or blocks, may be using the matrix.
+    #[inline(always)]
+    pub(super) unsafe fn finish<V: Vector>(self, v: V, block: usize, panel: usize) {
+        // SAFETY: no other task reads this panel's square on the diagonal; the rest are only read.
+        unsafe {
+            if panel * PANEL / KC == block {
+                let (square, mut mirrored) = (self.square(panel, panel).start, [0.0; SQUARE]);
+                v.transpose(square, PANEL, mirrored.as_mut_ptr());
+                for position in (0..SQUARE).step_by(V::LANES) {
+                    let both =
+                        v.add(load(square.add(position)), load(mirrored.as_ptr().add(position)));
+                    store(square.add(position), v.mul(both, v.splat(0.5)));
+                }
+                for r in 0..PANEL {
+                    *self.diagonal_of(panel).add(r) = square.add(r * (PANEL + 1)).replace(0.0);
+                }
+            }
+            self.packed
+                .pack(v, block, panel, |k| (self.square(k.max(panel), k.min(panel)), k < panel));
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Interprets a recipe on one matrix.
+
+use crate::recipe::{Precision, Product, Recipe, Shortcut};
+
+/// Holds X and the three slots, and multiplies them.
+pub(super) trait Engine {
+    /// R ← s·XXᵀ, where s is `scale(‖X‖²)`.
+    fn gram(&mut self, scale: impl FnOnce(f64) -> f64);
+    fn multiply(&mut self, product: &Product);
+    /// The trace of R.
+    fn trace(&self) -> f64;
+    /// Whether R shows two rows of X at a squared cosine above [`Shortcut::PARALLEL`].
+    fn has_parallel_rows(&self) -> bool;
+    /// X ← QX + `shift`·X.
+    fn apply(&mut self, shift: f64);
+}
+
+/// One matrix's way through a recipe, which may take an engine for each precision.
+pub(in crate::cpu) struct Iteration<'a> {
+    recipe: &'a Recipe,
+    side: usize,
+    prescale: f64,
+    gain: f64,
+}
+
+impl<'a> Iteration<'a> {
+    /// For an X with this short side, which was multiplied by `prescale`.
+    pub fn new(recipe: &'a Recipe, side: usize, prescale: f64) -> Self {
+        Self { recipe, side, prescale, gain: 0.0 }
+    }
+
+    /// Takes the runs of one precision.
+    pub(super) fn advance(&mut self, engine: &mut impl Engine, precision: Precision) {
+        let Self { recipe, side, prescale, ref mut gain } = *self;
+        let runs = recipe.runs.iter().enumerate().filter(|(_, run)| run.precision == precision);
+        for (index, run) in runs {
+            engine.gram(|norm_squared| {
+                if index == 0 && norm_squared + recipe.eps > 0.0 {
+                    *gain =
+                        1.0 / (recipe.norm_margin * norm_squared.sqrt() + recipe.eps * prescale);
+                }
+                // With a tiny eps, the square of a zero matrix's gain would overflow.
+                if norm_squared > 0.0 { *gain * *gain } else { 0.0 }
+            });
+            let shortcut = recipe.shortcut.as_ref().filter(|_| {
+                index == 0 && !(Shortcut::needs_distinct_rows(side) && engine.has_parallel_rows())
+            });
+            run.products.iter().for_each(|product| engine.multiply(product));
+            if let Some(shortcut) = shortcut {
+                let trace_before = engine.trace();
+                shortcut.probe.iter().for_each(|product| engine.multiply(product));
+                if Shortcut::is_safe(trace_before, engine.trace(), side) {
+                    shortcut.products.iter().for_each(|product| engine.multiply(product));
+                    engine.apply(run.shift);
+                    break;
+                }
+            }
+            engine.apply(run.shift);
+        }
+    }
+
+    /// The result is gain·X. Carrying the normalisation as a factor saves two passes over X.
+    pub fn gain(&self) -> f64 {
+        self.gain.min(f64::from(f32::MAX).sqrt())
+    }
+}

@@ -1,0 +1,14 @@
+//! Muon's step: momentum, Newton-Schulz and the update, one matrix at a time.
+
+mod job;
+mod momentum;
+mod normuon;
+mod plan;
+mod schedule;
+mod update;
+
+pub use job::MuonJob;
+pub(super) use momentum::Momentum;
+pub use normuon::NORMUON_EPS;
+pub(super) use schedule::Schedule;
+pub(super) use update::apply;

@@ -1,0 +1,133 @@
+//! Before Newton-Schulz: accumulates the momentum, and forms the direction from it.
+
+use crate::cpu::access::{self, Strided, StridedMut};
+use crate::cpu::amax::Amax;
+use crate::cpu::parallel::Team;
+use crate::cpu::real::{Real, with_real};
+use crate::options::{Dtype, Options};
+
+/// Elements within this many octaves of 1 can be squared and summed in float32.
+const SAFE_OCTAVES: f64 = 30.0;
+
+/// Writes the direction to `x`, and returns the power of two that it was multiplied by to keep its
+/// squares in range. `None` if it is not finite, which the integer kernels would not notice.
+pub(super) fn load<T: Real>(
+    options: &Options,
+    input: &Strided<'_>,
+    mut momentum: Option<StridedMut<'_>>,
+    mut x: StridedMut<'_>,
+    team: Team<'_>,
+) -> Option<f64> {
+    let dtype = momentum.as_ref().map_or(input.dtype, |momentum| momentum.dtype);
+    let mut pass = |rescale| {
+        let (amax, momentum) = (Amax::default(), momentum.as_mut());
+        with_real!(dtype, S => {
+            let rule = Momentum::<S>::new(options, rescale);
+            rule.run::<T>(input, momentum, Some(&mut x), team, |largest| amax.raise::<S>(largest));
+        });
+        amax.get()
+    };
+    let amax = pass(None);
+    let octaves = amax.max(options.ns_eps).log2();
+    if amax == f64::INFINITY {
+        None
+    } else if amax == 0.0 || octaves.abs() <= SAFE_OCTAVES {
+        Some(1.0)
+    } else {
+        let most = if dtype == Dtype::Float64 { 1000.0 } else { 120.0 };
+        let factor = (-octaves.round().clamp(-most, most)).exp2();
+        pass(Some(factor));
+        Some(factor)
+    }
+}
+
+/// M ← kept·M + added·G, then X ← factor·(of_gradient·G + of_momentum·M). Every option is a number
+/// here, because a branch in the loops would stop them from vectorising well.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Momentum<S> {
+    kept: S,
+    added: S,
+    of_gradient: S,
+    of_momentum: S,
+    factor: S,
+}
+
+impl<S: Real> Momentum<S> {
+    /// With `rescale` it is a second pass, and leaves M as the first pass made it.
+    pub fn new(options: &Options, rescale: Option<f64>) -> Self {
+        let sign = if options.maximize { -1.0 } else { 1.0 };
+        Self {
+            kept: S::from_f64(if rescale.is_none() { options.momentum } else { 1.0 }),
+            added: S::from_f64(if rescale.is_none() { sign } else { 0.0 }),
+            of_gradient: S::from_f64(if options.nesterov { sign } else { 0.0 }),
+            of_momentum: S::from_f64(if options.nesterov { options.momentum } else { 1.0 }),
+            factor: S::from_f64(rescale.unwrap_or(1.0)),
+        }
+    }
+
+    /// Without a momentum, the input is the finished direction. `finish` gets the largest magnitude
+    /// of each patch of it that is written to `x`, before `factor`.
+    pub fn run<T: Real>(
+        self,
+        input: &Strided<'_>,
+        momentum: Option<&mut StridedMut<'_>>,
+        x: Option<&mut StridedMut<'_>>,
+        team: Team<'_>,
+        finish: impl Fn(S::Bits) + Sync,
+    ) {
+        match (momentum, x.map(StridedMut::write_only)) {
+            (Some(m), Some(x)) => access::fold(
+                team,
+                ([input], [m], [x]),
+                #[inline(always)]
+                |largest, [g], [m], [x]| self.accumulate::<T>(largest, g, m, x),
+                finish,
+            ),
+            (None, Some(x)) => access::fold(
+                team,
+                ([input], [], [x]),
+                #[inline(always)]
+                |largest, [direction], []: [&mut [S]; 0], [x]| {
+                    self.write::<T>(largest, direction.iter().copied(), x)
+                },
+                finish,
+            ),
+            (Some(m), None) => access::for_each(
+                team,
+                [input],
+                [m],
+                #[inline(always)]
+                |[g], [m]| self.advance(g, m).for_each(drop),
+            ),
+            (None, None) => {}
+        }
+    }
+
+    #[inline(always)]
+    fn accumulate<T: Real>(self, largest: S::Bits, g: &[S], m: &mut [S], x: &mut [T]) -> S::Bits {
+        self.write(largest, self.advance(g, m), x)
+    }
+
+    /// Updates the momentum, and yields the direction.
+    #[inline(always)]
+    fn advance(self, g: &[S], m: &mut [S]) -> impl Iterator<Item = S> {
+        g.iter().zip(m).map(move |(&g, m)| {
+            *m = self.kept * *m + self.added * g;
+            self.of_gradient * g + self.of_momentum * *m
+        })
+    }
+
+    #[inline(always)]
+    fn write<T: Real>(
+        self,
+        mut largest: S::Bits,
+        direction: impl Iterator<Item = S>,
+        x: &mut [T],
+    ) -> S::Bits {
+        for (x, direction) in x.iter_mut().zip(direction) {
+            largest = largest.max(direction.magnitude_bits());
+            *x = (self.factor * direction).cast();
+        }
+        largest
+    }
+}
