@@ -266,7 +266,7 @@ def test_the_table_folds_layers_and_keeps_names_as_text():
     routing = route(holding(blocks=blocks, **{"<b>\x1b[2J": nn.Linear(8, 2, bias=False)}))
     text, html = str(routing), routing._repr_html_()
     assert text.splitlines()[2].split() == ["blocks.*.weight", "3", "8×4", "96", "hidden", "matrix"]
-    assert "Optimizer state: 512 B (AdamW alone: 896 B)" in text
+    assert "Optimizer state: 516 B (AdamW alone: 912 B)" in text
     assert "\x1b" not in text + html
     assert "&lt;b&gt;" in html
     assert "<b>" not in html

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::{Reason, Route, Routing};
 use crate::options::{Algorithm, Dtype, Options};
 use crate::recipe::{Arithmetic, Recipe};
+use crate::state;
 
 /// Independent matrices of one shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,24 +102,27 @@ impl Routing {
         rows
     }
 
-    /// The bytes that the optimizer holds by default: one value for each of Muon's and two for
-    /// each of AdamW's, in at least float32, and a master weight for each half-precision value.
+    /// The bytes of the optimizer's state under default options, with any master weights.
     pub fn state_bytes(&self) -> usize {
-        self.bytes(|route| {
-            let widened = route.value_bytes.max(Dtype::Float32.size());
-            let moments = if route.algorithm == Algorithm::Muon { 1 } else { 2 };
-            widened.saturating_mul(moments + usize::from(widened > route.value_bytes))
+        self.bytes(|Route { algorithm, view, shape, value_bytes, .. }| {
+            let options = view.apply(Options { algorithm: *algorithm, ..Options::default() });
+            let dtype = Dtype::ALL.iter().find(|dtype| dtype.size() >= *value_bytes);
+            // Routing has checked that the shape fits the view.
+            state::bytes(&options, shape, *dtype.unwrap_or(&Dtype::Float64)).unwrap_or(0)
         })
     }
 
-    /// The bytes that PyTorch's AdamW would hold: two moments, in each parameter's own type.
+    /// The bytes that PyTorch's AdamW would hold: two moments in each parameter's own type, and a
+    /// step count.
     pub fn adamw_only_state_bytes(&self) -> usize {
-        self.bytes(|route| route.value_bytes.saturating_mul(2))
+        self.bytes(|route| {
+            let moment = route.numel.saturating_mul(route.value_bytes);
+            moment.saturating_mul(2).saturating_add(Dtype::Float32.size())
+        })
     }
 
-    fn bytes(&self, per_value: impl Fn(&Route) -> usize) -> usize {
-        let each = self.routes.iter().map(|route| route.numel.saturating_mul(per_value(route)));
-        each.fold(0, usize::saturating_add)
+    fn bytes(&self, of: impl Fn(&Route) -> usize) -> usize {
+        self.routes.iter().map(of).fold(0, usize::saturating_add)
     }
 
     pub(super) fn total(&self) -> usize {

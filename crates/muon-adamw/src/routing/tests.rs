@@ -87,7 +87,7 @@ fn rows_fold_only_the_numbers_that_vary() {
 }
 
 #[test]
-fn memory_counts_master_weights_and_stored_types() {
+fn memory_counts_master_weights_step_counts_and_stored_types() {
     let routing = |value_bytes| {
         let parameters = [(0, Role::Hidden), (1, Role::Head)].map(|(id, role)| Description {
             value_bytes,
@@ -96,7 +96,7 @@ fn memory_counts_master_weights_and_stored_types() {
         let routing = Routing::new(&parameters).unwrap();
         (routing.state_bytes(), routing.adamw_only_state_bytes())
     };
-    assert_eq!([2, 4, 8].map(routing), [(200, 80), (120, 160), (240, 320)]);
+    assert_eq!([2, 4, 8].map(routing), [(204, 88), (124, 168), (244, 328)]);
 }
 
 #[test]
