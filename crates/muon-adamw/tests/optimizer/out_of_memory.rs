@@ -112,10 +112,17 @@ fn groups(count: usize, shape: &[usize]) -> [Group; 2] {
 
 #[test]
 fn with_large_parameters_a_step_a_save_and_a_load_are_whole_or_absent() {
-    let (groups, state_bytes) = (groups(2, &[64, 2048]), 4 << 17);
+    let (groups, state_bytes) = (groups(2, &[1 << 16, 2]), 4 << 17);
     let mut run = starve_steps(&groups, state_bytes, [8, 0, 2, 0]);
     let checkpoint = run.starve(state_bytes, 1, |it| it.optimizer.to_bytes());
     let mut resumed = Run::new(&groups);
     resumed.starve(state_bytes, 8, |it| it.optimizer.load_bytes(&checkpoint));
     assert!(resumed.optimizer.to_bytes().unwrap() == checkpoint);
+}
+
+#[test]
+fn with_many_parameters_a_step_is_whole_or_absent() {
+    const COUNT: usize = 1024;
+    // This catches any list with a word for each parameter of one algorithm.
+    starve_steps(&groups(COUNT, &[2, 2]), 8 * COUNT, [5; 4]);
 }
