@@ -30,11 +30,16 @@ pub fn find(regions: &[Region<'_>]) -> Result<Option<(usize, usize)>> {
     let mut spans = memory::with_capacity(regions.len())?;
     spans.extend(regions.iter().enumerate().filter_map(span));
     spans.sort_unstable_by_key(|&(start, ..)| start);
+    // Regions that are only read never meet, so one gradient for all parameters costs linear time.
+    let written = memory::collect(spans.iter().copied().filter(|span| regions[span.2].written))?;
+    let mut passed = 0;
     Ok(spans.iter().enumerate().find_map(|(place, &(_, end, first))| {
-        let reached = spans[place + 1..].iter().take_while(|(start, ..)| *start < end);
-        reached.map(|&(.., second)| (first.min(second), first.max(second))).find(|&(a, b)| {
-            (regions[a].written || regions[b].written) && share_a_byte(&regions[a], &regions[b])
-        })
+        passed += usize::from(regions[first].written);
+        let later = if regions[first].written { &spans[place + 1..] } else { &written[passed..] };
+        let reached = later.iter().take_while(|(start, ..)| *start < end);
+        reached
+            .map(|&(.., second)| (first.min(second), first.max(second)))
+            .find(|&(a, b)| share_a_byte(&regions[a], &regions[b]))
     }))
 }
 
