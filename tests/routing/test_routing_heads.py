@@ -109,6 +109,29 @@ CASES = {
         nn.Sequential(*(Block(gate=nn.Linear(16, 2), last=nn.Linear(16, 16)) for _ in range(2))),
         {"0.gate": ROUTER, "1.gate": ROUTER},
     ),
+    "a latent's mean and variance": (
+        model_of(
+            encode=nn.Sequential(nn.Conv2d(1, 16, 3), nn.Conv2d(16, 64, 3), nn.ReLU()),
+            decode=nn.Sequential(nn.Conv2d(64, 16, 3), nn.Conv2d(16, 1, 3)),
+            mean=nn.Linear(1024, 48),
+            variance=nn.Linear(1024, 48),
+            unflatten=nn.Linear(48, 1024),
+        ),
+        {"encode.0": INPUT, "decode.1": HEAD, "mean": HEAD, "variance": HEAD},
+    ),
+    "frames that a second network refines": (
+        model_of(
+            decoder=model_of(rnn=nn.GRU(20, 512), frame=nn.Linear(512, 40), stop=nn.Linear(512, 1)),
+            postnet=nn.Sequential(nn.Conv1d(40, 64, 5), nn.Conv1d(64, 40, 5)),
+        ),
+        {"decoder.frame": HEAD, "decoder.stop": HEAD, "postnet.1": HEAD},
+    ),
+    "an attention that declares its output first": (
+        model_of(
+            attend=model_of(out=nn.Linear(64, 64), qkv=nn.Linear(64, 192)), c=nn.Linear(64, 9)
+        ),
+        {"c": HEAD},
+    ),
     "a low-rank pair": (
         nn.Sequential(model_of(a=nn.Linear(64, 4), b=nn.Linear(4, 64)), nn.Linear(64, 10)),
         {"1": HEAD},

@@ -8,11 +8,11 @@ guess forgoes a gain on one layer, whereas a missed head does harm, so a doubt l
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from torch import nn
 
-from .layers import Layer
+from .layers import MOST_RAW_CHANNELS, Layer
 from .tree import Node, Tree
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -33,6 +33,7 @@ class _Part:
     """The widths that it takes from outside."""
     writes: set[int]
     """The widths that it may hand on, which outlast the ends that write them."""
+    first: Layer
     last: Layer
     size: int = 1
     """How many layers it holds."""
@@ -44,7 +45,7 @@ def guess_roles(
     """Mark what may be a head or a router, among the layers that have no role yet."""
     # A depthwise convolution mixes no channels, so the layer before it can still be a head.
     parts = {
-        layer.node: _Part(layer.node, [layer], {layer.inputs}, {layer.outputs}, layer)
+        layer.node: _Part(layer.node, [layer], {layer.inputs}, {layer.outputs}, layer, layer)
         for layer in layers
         if not layer.is_depthwise
     }
@@ -76,13 +77,17 @@ def _is_in_block(node: Node, model: Node) -> bool:
     return False
 
 
+def _forward(node: Node) -> object:
+    return getattr(type(node.module), "forward", None)  # A scripted module's class has none.
+
+
 def _is_chain(node: Node) -> bool:
-    return type(node.module).forward is nn.Sequential.forward
+    return _forward(node) is nn.Sequential.forward
 
 
 def _is_collection(node: Node) -> bool:
     """Whether it is the root, and holds models without ever calling them."""
-    return node.parent is None and type(node.module).forward is nn.Module.forward
+    return node.parent is None and _forward(node) is nn.Module.forward
 
 
 def _members(node: Node, parts: dict[Node, _Part]) -> list[_Part]:
@@ -111,22 +116,25 @@ def _join(node: Node, members: list[_Part]) -> _Part:
     if node.is_one_layer:
         ends = [end for member in members for end in member.ends]
         reads = set().union(*(member.reads for member in members))
-        return _Part(node, ends, reads, {end.outputs for end in ends}, last.last)
+        return _Part(node, ends, reads, {end.outputs for end in ends}, first.first, last.last)
     if not _is_chain(node):
         _mark_routers(node, members)
     if len(members) == 1:
-        return _Part(node, first.ends, first.reads, first.writes, first.last, size)
+        return _Part(node, first.ends, first.reads, first.writes, first.first, first.last, size)
     for member in members[1:]:
         for end in member.ends:
             end.restores_width |= end.outputs in first.reads
     if isinstance(node.module, _LISTS) and not _is_collection(node):
         _close_repeated_blocks(members)
     if _is_chain(node):
-        return _Part(node, _ends_of_chain(members), first.reads, last.writes, last.last, size)
+        return _Part(
+            node, _ends_of_chain(members), first.reads, last.writes, first.first, last.last, size
+        )
+    _mark_pairs(members)
     siblings = _Siblings(node, members)
     ends = siblings.unread_ends()
     writes = last.writes.union([end.outputs for end in ends])
-    return _Part(node, ends, set(siblings.unexplained), writes, last.last, size)
+    return _Part(node, ends, set(siblings.unexplained), writes, first.first, last.last, size)
 
 
 def _ends_of_chain(members: list[_Part]) -> list[Layer]:
@@ -168,6 +176,35 @@ def _close_repeated_blocks(members: list[_Part]) -> None:
 def _divides(width: int, others: set[int]) -> bool:
     """Whether a width is a whole multiple, or a whole fraction, of one of the others."""
     return any(width and other and not (width % other and other % width) for other in others)
+
+
+def _is_linear(part: _Part) -> bool:
+    return part.size == 1 and not part.first.is_convolution and not part.first.last_weights
+
+
+def _mark_pairs(members: list[_Part]) -> None:
+    """Exactly two linear layers that narrow one input are outputs, though they may be read again.
+
+    Such are a latent's mean and variance before a decoder, and a frame beside its stop token.
+    """
+    lone = [member.first if _is_linear(member) else None for member in members]
+    position = 0
+    for inputs, group in groupby(lone, key=lambda layer: layer and layer.inputs):
+        run = list(group)
+        position += len(run)
+        if inputs is None or len(run) != 2:
+            continue
+        narrower, wider = sorted(filter(None, run), key=lambda layer: layer.outputs)
+        if wider.outputs >= inputs or wider.gives_features:
+            continue
+        is_latent = narrower.outputs == wider.outputs and any(
+            wider.outputs in part.reads and part.first.outputs > wider.outputs
+            for part in members[position : position + 2]
+        )
+        if (is_latent and not wider.restores_width) or (
+            narrower.is_narrow and 8 * wider.outputs <= inputs
+        ):
+            narrower.is_paired = wider.is_paired = True
 
 
 def _mark_routers(node: Node, members: list[_Part]) -> None:
@@ -213,6 +250,7 @@ class _Siblings:
         self.unexplained: dict[int, list[int]] = {}
         """The positions that read a width before any part has written it."""
         self.written: set[int] = set()
+        self.convolutional = {at: m for at, m in enumerate(members) if m.first.is_convolution}
         for position, member in enumerate(members):
             for width in member.reads:
                 self.last_reader[width] = position
@@ -237,6 +275,8 @@ class _Siblings:
 
     def _is_read(self, end: Layer, position: int) -> bool:
         member, width = self.members[position], end.outputs
+        if end.is_paired:
+            return False
         if member.node.is_one_layer:  # Its heads of attention may be averaged on the way out.
             end = min(member.ends, key=lambda each: each.outputs)
             width = end.outputs
@@ -252,7 +292,31 @@ class _Siblings:
             end.gives_features or self._is_regrouped(end, position)
         ):
             return True
-        return self._is_read_earlier(width, position)
+        return (
+            self._is_read_earlier(width, position)
+            or self._is_unflattened(end, position)
+            or self._is_late_qkv(end, position)
+        )
+
+    def _is_late_qkv(self, end: Layer, position: int) -> bool:
+        """Whether it triples the width, in an attention that declares its output layer first."""
+        first = self.members[0]
+        is_square = _is_linear(first) and first.reads == first.writes == {end.inputs}
+        is_inner = self.node.parent is not None and position == 1
+        return is_inner and is_square and end.outputs == 3 * end.inputs
+
+    def _is_unflattened(self, end: Layer, position: int) -> bool:
+        """Whether it widens a latent into the feature map that a convolutional decoder reads."""
+        if end.is_convolution or end.outputs < 4 * end.inputs:
+            return False
+        return any(
+            # One that was declared earlier must have an output of its own, unlike an encoder.
+            (at > position or (at > 0 and part.last.is_narrow))
+            and part.first.inputs > MOST_RAW_CHANNELS
+            and end.outputs >= 4 * part.first.inputs
+            and end.outputs % part.first.inputs == 0
+            for at, part in self.convolutional.items()
+        )
 
     def _ends_a_network(self, end: Layer, member: _Part) -> bool:
         if end is not member.last or end.gives_features:
@@ -269,14 +333,8 @@ class _Siblings:
             return False
         if max(following.writes, default=0) <= end.outputs:
             return not end.is_convolution or end.gives_features
-        # What widens again is a low-rank pair, unless it decodes a latent of mean and variance.
-        previous = self.members[position - 1]
-        has_twin = position > 0 and (previous.reads, previous.writes) == (
-            member.reads,
-            member.writes,
-        )
-        is_pair = member.size == following.size == 1 and not has_twin
-        return is_pair and self.node.parent is not None
+        # What widens again is a low-rank pair, or at the root perhaps a decoder of predictions.
+        return member.size == following.size == 1 and self.node.parent is not None
 
     def _is_read_earlier(self, width: int, position: int, most_layers: int | None = None) -> bool:
         """Whether a head that was declared before its body reads this width."""
@@ -292,10 +350,19 @@ class _Siblings:
         """Whether a later part reads it split, flattened, or joined to another output."""
         width = end.outputs
         for wanted, readers in self.unexplained.items():
-            rest = wanted - width
-            is_joined = rest in self.written or rest in self.unexplained
-            is_reshaped = end.is_convolution and _divides(width, {wanted})
-            if readers[-1] > position and (is_joined or is_reshaped):
+            # A part that reads the layer's own input may run beside it, or before it.
+            if readers[-1] <= position or wanted == end.inputs:
+                continue
+            rest, reader = wanted - width, self.members[readers[-1]].first
+            is_near = not reader.is_convolution or position + 1 in readers[-2:]
+            is_reshaped = (
+                end.is_convolution and is_near and MOST_RAW_CHANNELS < wanted == reader.inputs
+            )
+            if (
+                rest in self.written
+                or rest in self.unexplained
+                or (is_reshaped and _divides(width, {wanted}))
+            ):
                 return True
         # A fused or grouped projection is followed by the one that restores its input's width.
         following = self.members[position + 1 : position + 4]

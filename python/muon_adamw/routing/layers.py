@@ -29,6 +29,8 @@ class Layer:
     """A normalization or a hidden activation follows it."""
     restores_width: bool = False
     """It writes a width that was read before it, as the end of a feed-forward block does."""
+    is_paired: bool = False
+    """It looks like one of two outputs, so a layer that reads it does not make it hidden."""
     last_weights: tuple[str, ...] = ()
     """The weights that write the output, if others of the module do not."""
 

@@ -138,12 +138,13 @@ RULES: dict[str, Rule] = {
     "Phi3MLP Phi4Multimodal*MLP Glm*MLP DiaMLP Zamba2MLP MiniMaxM3VLDenseMLP": {
         "gate_up_proj": Layout(2)
     },
-    "GraniteMoe*MLP JetMoeMoE": {"input_linear": Layout(2)},
+    "GraniteMoe*MLP GraniteMoe*MoE JetMoeMoE": {"input_linear": Layout(2)},
     "ModernBertMLP": {"Wi": Layout(2)},
     # Experts
-    "*Experts": _experts,
+    "*Experts *NaiveMoe": _experts,
     "GptOssExperts": lambda m: _experts(m, interleaved=True),
     "AriaGroupedExpertsGemm": {"weight": Layout(transposed=True)},
+    "AriaGroupedExpertsMLP AriaExperts": {"fc1": Layout(2)},
     "InklingSharedExperts": dict.fromkeys(("gate_proj", "up_proj", "down_proj"), "hidden"),
     "*ParallelExperts": {"weight": "hidden"},
     "DbrxExpertGLU": _dbrx_experts,
