@@ -132,6 +132,24 @@ CASES = {
         ),
         {"c": HEAD},
     ),
+    "a gated feed-forward block that narrows": (
+        model_of(
+            ffn=model_of(gate=nn.Linear(128, 48), up=nn.Linear(128, 48), down=nn.Linear(48, 128)),
+            out=nn.Linear(128, 9),
+        ),
+        {"out": HEAD},
+    ),
+    "a final layer beside its modulation": (
+        model_of(body=body(), final=model_of(linear=nn.Linear(64, 48), scale=nn.Linear(96, 64))),
+        {"final.linear": HEAD, "final.scale": HEAD},
+    ),
+    "an autoencoder of many channels": (
+        model_of(
+            encoder=nn.Sequential(nn.Conv1d(128, 96, 3), nn.Conv1d(96, 80, 3)),
+            decoder=nn.Sequential(nn.Conv1d(40, 96, 3), nn.Conv1d(96, 128, 3)),
+        ),
+        {"encoder.0": INPUT, "decoder.1": HEAD},
+    ),
     "a low-rank pair": (
         nn.Sequential(model_of(a=nn.Linear(64, 4), b=nn.Linear(4, 64)), nn.Linear(64, 10)),
         {"1": HEAD},

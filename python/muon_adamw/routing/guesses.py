@@ -167,7 +167,8 @@ def _close_repeated_blocks(members: list[_Part]) -> None:
                 if end.is_open:
                     end.assign("guessed_router")
             elif end.is_narrow or not (
-                (is_inner and end.outputs >= end.inputs) or _divides(end.outputs, block.reads)
+                (is_inner and (end.is_paired or end.outputs >= end.inputs))
+                or _divides(end.outputs, block.reads)
             ):
                 kept.append(end)
         block.ends = kept
@@ -189,7 +190,7 @@ def _mark_pairs(members: list[_Part]) -> None:
     """
     lone = [member.first if _is_linear(member) else None for member in members]
     position = 0
-    for inputs, group in groupby(lone, key=lambda layer: layer and layer.inputs):
+    for inputs, group in groupby(lone, key=lambda layer: layer.inputs if layer else None):
         run = list(group)
         position += len(run)
         if inputs is None or len(run) != 2:
@@ -197,9 +198,14 @@ def _mark_pairs(members: list[_Part]) -> None:
         narrower, wider = sorted(filter(None, run), key=lambda layer: layer.outputs)
         if wider.outputs >= inputs or wider.gives_features:
             continue
-        is_latent = narrower.outputs == wider.outputs and any(
-            wider.outputs in part.reads and part.first.outputs > wider.outputs
-            for part in members[position : position + 2]
+        # With only the layer that reads them, they are the gate and input of a feed-forward block.
+        is_latent = (
+            len(members) > 3
+            and narrower.outputs == wider.outputs
+            and any(
+                wider.outputs in part.reads and part.first.outputs > wider.outputs
+                for part in members[position : position + 2]
+            )
         )
         if (is_latent and not wider.restores_width) or (
             narrower.is_narrow and 8 * wider.outputs <= inputs
@@ -228,7 +234,7 @@ def _mark_routers(node: Node, members: list[_Part]) -> None:
             is_final = node.parent is None and member is members[-1] and len(members) > 2
             if key is None or choices[key] is member or end.outputs == end.inputs or is_final:
                 continue
-            if end.is_open and not end.gives_features:
+            if end is member.last and end.is_open and not end.gives_features:
                 end.assign("guessed_router")
             if experts := choices[key]:  # Those that keep the width add into a stream.
                 experts.ends = [each for each in experts.ends if each.outputs not in experts.reads]
@@ -269,6 +275,14 @@ class _Siblings:
             for end in member.ends
             if not self._is_read(end, position)
         ]
+        if not ends and all(member.ends for member in self.members):
+            # Something must be the output, so a match was by chance. Trust only the exact ones.
+            ends = [
+                end
+                for position, member in enumerate(self.members)
+                for end in member.ends
+                if self.last_reader.get(end.outputs, -1) <= position
+            ]
         if self.node.parent is None and self._may_start_with_head(ends):
             ends += self.members[0].ends
         return ends
@@ -342,6 +356,8 @@ class _Siblings:
         if not readers or readers[0] >= position:
             return False
         reader = self.members[readers[0]]
+        if reader.first.node.inherited_role() == "input":
+            return False
         feeds_onward = any(self.last_reader.get(w, -1) > readers[0] for w in reader.writes)
         is_small = reader.size <= (most_layers or reader.size)
         return is_small and not feeds_onward and not self.is_circle
@@ -366,7 +382,9 @@ class _Siblings:
                 return True
         # A fused or grouped projection is followed by the one that restores its input's width.
         following = self.members[position + 1 : position + 4]
-        return any(end.inputs in part.writes and _divides(width, part.reads) for part in following)
+        wanted_next = {w for part in following if end.inputs in part.writes for w in part.reads}
+        # Keys of fewer rows are repeated up to the width that the queries have.
+        return _divides(width, {w for w in wanted_next if w <= width or w in self.written})
 
     def _may_start_with_head(self, ends: list[Layer]) -> bool:
         """When the widths close a circle, the first layer may be the head as well as the last."""

@@ -6,6 +6,12 @@ from .any_package import last_layers
 from .registry import Entries, Layout, Rule
 
 _OUTPUT_LAYERS = last_layers("conv_out", "proj_out", "proj_out_2", "audio_proj_out")
+_CONTROL_OUTPUTS = (
+    "controlnet_down_blocks",
+    "controlnet_mid_block",
+    "controlnet_blocks",
+    "controlnet_single_blocks",
+)
 
 
 def _model(m: Any) -> Entries:
@@ -37,8 +43,9 @@ RULES: dict[str, Rule] = {
     "ModelMixin": _model,
     "Autoencoder* VQModel": {"quant_conv": "hidden", "post_quant_conv": "hidden"},
     "Encoder": {"conv_in": "input", "conv_out": "hidden"},
-    "*Decoder *Decoder3[Dd]": last_layers("conv_out"),
-    "ControlNetModel": {"controlnet_down_blocks": "head", "controlnet_mid_block": "head"},
+    "*Decoder *Decoder[123][Dd]": last_layers("conv_out"),
+    "*FinalLayer": last_layers("linear"),
+    "*ControlNet*Model": dict.fromkeys(_CONTROL_OUTPUTS, "head"),
     "ResnetBlock2D TimestepEmbedding PixArtAlphaTextProjection": {"": "hidden"},
     "*TransformerBlock": {"": "hidden", "scale_shift_table": "bias"},
     "ResnetBlock2D": lambda m: (
@@ -48,9 +55,10 @@ RULES: dict[str, Rule] = {
     "GEGLU SwiGLU": {"proj": Layout(2)},
     "AdaLayerNorm AdaGroupNorm AdaLayerNormContinuous CogView4AdaLayerNormContinuous "
     "HunyuanVideoAdaNorm": _modulation(2),
-    "AdaLayerNormZeroSingle": _modulation(3),
+    "*AdaLayerNormZeroSingle": _modulation(3),
     "LuminaRMSNormZero": _modulation(4),
-    "AdaLayerNormZero AdaLayerNormSingle CogVideoXLayerNormZero": _modulation(6),
+    "AdaLayerNormZero AdaLayerNormSingle CogVideoXLayerNormZero "
+    "HunyuanVideoTokenReplaceAdaLayerNormZero": _modulation(6),
     "SD35AdaLayerNormZeroX": _modulation(9),
     "CogView3PlusAdaLayerNormZeroTextImage CogView4AdaLayerNormZero": _modulation(12),
     "CosmosAdaLayerNorm": _modulation(2, "linear_2"),

@@ -83,6 +83,12 @@ def _experts(m: Any, interleaved: bool = False) -> Entries:
     }
 
 
+def _projection_heads(m: Any) -> Entries:
+    """CLIP and its kin end each tower in a plain linear layer, and name no output embeddings."""
+    names = ("text_projection", "visual_projection")
+    return {name: "head" for name in names if hasattr(m._modules.get(name), "out_features")}
+
+
 def _dbrx_experts(m: Any) -> Entries:
     stack = Layout(stack=m.moe_num_experts)
     return {"w1": stack, "v1": stack, "w2": Layout(stack=m.moe_num_experts, transposed=True)}
@@ -93,7 +99,7 @@ RULES: dict[str, Rule] = {
     "DeepseekV4GroupedLinear": lambda m: {"weight": Layout(stack=m.n_groups)},
     "Gemma3MultiModalProjector": {"mm_input_projection_weight": Layout(transposed=True)},
     "FuyuModel": {"vision_embed_tokens": "input"},
-    "PreTrainedModel": dict.fromkeys(("text_projection", "visual_projection"), "head"),
+    "PreTrainedModel": _projection_heads,
     # Attention
     "*GPT2Attention ImageGPTAttention": _gpt2,
     "Attention": lambda m: {"c_attn": Layout(3, head_dim=m.split_size // m.n_head)},
