@@ -276,12 +276,13 @@ class _Siblings:
             if not self._is_read(end, position)
         ]
         if not ends and all(member.ends for member in self.members):
-            # Something must be the output, so a match was by chance. Trust only the exact ones.
+            # Something must be the output, so a match was by chance, though not a fused qkv's.
             ends = [
                 end
                 for position, member in enumerate(self.members)
                 for end in member.ends
                 if self.last_reader.get(end.outputs, -1) <= position
+                and end.outputs != 3 * end.inputs
             ]
         if self.node.parent is None and self._may_start_with_head(ends):
             ends += self.members[0].ends
