@@ -274,7 +274,7 @@ mod tests {
             runs.iter().map(|run| run.precision).collect::<Vec<_>>()
         };
         assert_eq!(precisions(7), [Sixteen; 3]);
-        assert_eq!(precisions(9), [Float32, Sixteen, Sixteen, Sixteen]);
+        assert_eq!(precisions(8), [Float32, Sixteen, Sixteen, Sixteen]);
         assert_eq!(precisions(12), [Float64, Float32, Sixteen, Sixteen, Sixteen]);
     }
 

@@ -14,7 +14,7 @@ const SIXTEEN_BIT_GROWTH: f64 = 500.0;
 /// int16 bears more if it starts from the input, whose equal rows it too rounds alike.
 const INT16_GROWTH_FROM_INPUT: f64 = 6000.0;
 /// Bounds on the relative error of float32 for each unit of growth, and of cancellation.
-const FLOAT32_NOISE: f64 = 6e-7;
+const FLOAT32_NOISE: f64 = 1e-6;
 const FLOAT32_CANCELLATION_NOISE: f64 = 1.25e-5;
 /// The most [`Step::cancellation`] in each 16-bit type.
 const INT16_CANCELLATION: f64 = 300.0;
@@ -25,9 +25,7 @@ const FLOAT16_SENSITIVITY: f64 = 42.0;
 /// Q is never corrected within a run, and its rounding errors rise with the cube of the run's
 /// growth. Three default steps make 41.
 const RUN_GROWTH: f64 = 64.0;
-/// A type that is finer than the result needs bears more: four default steps in float32 that
-/// leads up to 16 bits, and five in float64 that leads up to float32.
-const EARLY_FLOAT32_RUN_GROWTH: f64 = 150.0;
+/// float64 that only leads up to float32 bears five default steps.
 const EARLY_FLOAT64_RUN_GROWTH: f64 = 500.0;
 /// The errors also add up with the run's length.
 const LONGEST_RUN: usize = 5;
@@ -127,8 +125,7 @@ pub(super) fn schedule(
     long: usize,
 ) -> Vec<(&[Step], Precision)> {
     let mut runs = Vec::new();
-    let stages @ [.., (sixteen_bit_steps, _)] = stages(steps, dtype, arithmetic);
-    for (stage, precision) in stages {
+    for (stage, precision) in stages(steps, dtype, arithmetic) {
         let is_sixteen = precision == Precision::Sixteen;
         let is_int16 = is_sixteen && arithmetic == Arithmetic::Int16;
         let gram_pays = match arithmetic {
@@ -148,7 +145,6 @@ pub(super) fn schedule(
                 Precision::Sixteen if is_int16 && is_opening => RUN_GROWTH,
                 Precision::Sixteen => reach(SIXTEEN_BIT_REACH),
                 Precision::Float32 if dtype == Dtype::Float32 => reach(FLOAT32_REACH),
-                Precision::Float32 if !sixteen_bit_steps.is_empty() => EARLY_FLOAT32_RUN_GROWTH,
                 Precision::Float64 if dtype != Dtype::Float64 => EARLY_FLOAT64_RUN_GROWTH,
                 Precision::Float32 | Precision::Float64 => RUN_GROWTH,
             };
