@@ -62,7 +62,7 @@ def held_bytes(optimizer):
             parameter.grad = torch.ones_like(parameter)
     optimizer.step()
     values = (value for state in optimizer.state.values() for value in state.values())
-    return sum(value.nbytes for value in values if torch.is_tensor(value) and value.ndim)
+    return sum(value.nbytes for value in values if torch.is_tensor(value))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])

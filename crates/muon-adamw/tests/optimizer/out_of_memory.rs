@@ -88,7 +88,8 @@ fn starve_steps(groups: &[Group], large: usize, failures: [usize; 4]) -> Run {
                 |_: &str, it: &mut Options| (it.amsgrad, it.normuon_beta2) = (amsgrad, normuon);
             optimizer.change_options(switch).unwrap();
         }
-        // This goes first: faer allocates a buffer of fixed size at a thread's first product.
+        // This goes first: faer's buffer for each thread is reserved behind a probe of the address
+        // space, which does not see this allocator's failures.
         undisturbed.model.train(&mut undisturbed.optimizer, seed, ALL);
         let gradients = run.model.gradients(seed, ALL);
         let outcome =
