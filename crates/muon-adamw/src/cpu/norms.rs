@@ -5,9 +5,12 @@ use std::sync::Mutex;
 
 use smallvec::SmallVec;
 
-use super::access::{self, MAX_WIDTH, Strided, StridedMut};
+use super::access::{self, Strided, StridedMut};
 use super::parallel::{Team, lock};
 use super::real::{Real, sum_of_squares, vectorized};
+
+/// The old weights are copied to the stack this many at a time.
+const PIECE: usize = 1024;
 
 /// How far a step moved some weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -39,13 +42,22 @@ pub(super) fn for_each_measured<A: Real, S: Real, const W: usize>(
         ([input], outputs, []),
         #[inline(always)]
         |mut norms, [input], mut outputs: [&mut [S]; W], []: [&mut [S]; 0]| {
-            let mut before = SmallVec::<[S; MAX_WIDTH]>::new();
-            if measure {
-                before.extend_from_slice(outputs[0]);
-            }
-            kernel(input, outputs.each_mut().map(|output| &mut **output));
-            if measure {
-                norms += compare(&mut before, outputs[0]);
+            let step = if measure { PIECE } else { input.len() };
+            let mut start = 0;
+            while start < input.len() {
+                let piece = start..input.len().min(start + step);
+                let mut before = SmallVec::<[S; PIECE]>::new();
+                if measure {
+                    before.extend_from_slice(&outputs[0][piece.clone()]);
+                }
+                kernel(
+                    &input[piece.clone()],
+                    outputs.each_mut().map(|all| &mut all[piece.clone()]),
+                );
+                if measure {
+                    norms += compare(&mut before, &outputs[0][piece]);
+                }
+                start += step;
             }
             norms
         },

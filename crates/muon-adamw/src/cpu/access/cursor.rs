@@ -10,8 +10,8 @@ use crate::cpu::parallel::chunk;
 use crate::cpu::real::{prefetch, vectorized};
 use crate::tensor::{Element, convert, with_element};
 
-/// The most columns of a patch: few enough that the buffers stay in the L1 cache.
-pub(in crate::cpu) const MAX_WIDTH: usize = 1024;
+/// The most columns of a patch that needs buffers: few enough that the buffers stay in the L1 cache.
+pub(super) const MAX_WIDTH: usize = 1024;
 /// Hardware does not prefetch across the gaps between rows this short, such as those of one head
 /// of a weight stored (in, out).
 const SHORT_ROW: usize = 256;
@@ -20,14 +20,15 @@ const ROWS_AHEAD: usize = 8;
 pub(super) struct Patch {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
-    /// Contiguous matrices are read as rows of [`MAX_WIDTH`]. This is then their element count.
+    /// Contiguous matrices are read as rows of any width. This is then their element count.
     pub flattened: Option<usize>,
 }
 
 impl Patch {
     #[inline(always)]
     pub(super) fn width(&self, row: usize) -> usize {
-        self.flattened.map_or(self.columns.len(), |total| chunk(row, MAX_WIDTH, total).len())
+        let width = self.columns.len();
+        self.flattened.map_or(width, |total| chunk(row, width, total).len())
     }
 }
 
@@ -56,12 +57,13 @@ impl<'a, S: Element> Cursor<'a, S> {
         patch: &'a Patch,
         room: &'a mut Staging<S, N>,
     ) -> [Self; N] {
-        let (columns, width) = (&patch.columns, patch.columns.len().min(MAX_WIDTH));
+        let (columns, width) = (&patch.columns, patch.columns.len());
         let room = room.as_mut_ptr();
         std::array::from_fn(|at| {
             let matrix = matrices[at];
             let offset_count = if matrix.strides[1] == Some(1) { 0 } else { width };
             let buffer_len = if offset_count == 0 && matrix.dtype == S::DTYPE { 0 } else { width };
+            assert!(buffer_len <= MAX_WIDTH);
             // SAFETY: each cursor takes its own two arrays, which have room for `width` zeros.
             let (buffer, offsets) = unsafe {
                 let room = &raw mut (*room)[at];
@@ -72,7 +74,7 @@ impl<'a, S: Element> Cursor<'a, S> {
                 }
                 (from_raw_parts_mut(buffer, buffer_len), from_raw_parts_mut(offsets, offset_count))
             };
-            let ld = if patch.flattened.is_some() { Some(MAX_WIDTH) } else { matrix.strides[0] };
+            let ld = if patch.flattened.is_some() { Some(width) } else { matrix.strides[0] };
             let has_gaps = patch.flattened.is_none() && ld > Some(width);
             let prefetches = has_gaps && width <= SHORT_ROW && matrix.source.is_some();
             let mut cursor = Self { matrix, columns, ld, prefetches, start: 0, offsets, buffer };

@@ -8,7 +8,6 @@ mod operand;
 mod strided;
 mod walk;
 
-pub(super) use cursor::MAX_WIDTH;
 pub(super) use operand::{MemoryOrder, Operand};
 pub(super) use strided::{Order, Strided, StridedMut};
 pub(super) use walk::{fold, for_each};

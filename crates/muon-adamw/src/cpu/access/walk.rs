@@ -10,8 +10,8 @@ use crate::cpu::real::vectorized;
 use crate::tensor::Element;
 
 const PATCH_ELEMENTS: usize = 1 << 15;
-/// Up to here, no team would split a matrix.
-const SMALL: usize = 1 << 13;
+/// No team would split this much.
+const SMALL_PATCH: usize = 1 << 13;
 
 /// Calls `kernel` on matching slices of matrices of one shape, until it has seen every element.
 /// It gets the inputs as type `A` and the outputs as type `B`, and must be `#[inline(always)]`.
@@ -44,7 +44,10 @@ pub(in crate::cpu) fn fold<A, B, C, T, const R: usize, const W: usize, const X: 
     T: Default,
 {
     let (b, c) = (b.map(|output| &**output), c.map(|output| &**output));
-    for_each_patch(team, a.into_iter().chain(b).chain(c), &|patch| {
+    let converts = a.iter().any(|matrix| matrix.dtype != A::DTYPE)
+        || b.iter().any(|matrix| matrix.dtype != B::DTYPE)
+        || c.iter().any(|matrix| matrix.dtype != C::DTYPE);
+    for_each_patch(team, a.into_iter().chain(b).chain(c), converts, &|patch| {
         let mut rooms = (Staging::uninit(), Staging::uninit(), Staging::uninit());
         let mut a = Cursor::all(a, patch, &mut rooms.0);
         let mut b = Cursor::all(b, patch, &mut rooms.1);
@@ -91,6 +94,7 @@ unsafe fn load<S: Element, const N: usize>(
 fn for_each_patch<'a>(
     team: Team<'_>,
     mut matrices: impl Iterator<Item = &'a Strided<'a>> + Clone,
+    converts: bool,
     task: &(dyn Fn(&Patch) + Sync),
 ) {
     let shape @ [rows, columns] = matrices.clone().next().map_or([0; 2], |first| first.shape);
@@ -98,16 +102,17 @@ fn for_each_patch<'a>(
     let elements = rows * columns;
     let is_contiguous = matrices.all(|matrix| matrix.strides == [Some(columns), Some(1)]);
     let flattened = is_contiguous.then_some(elements);
+    let max_width = if is_contiguous && !converts { SMALL_PATCH } else { MAX_WIDTH };
     let [rows, columns] =
-        if is_contiguous { [elements.div_ceil(MAX_WIDTH), elements.min(MAX_WIDTH)] } else { shape };
+        flattened.map_or(shape, |all| [all.div_ceil(max_width), all.min(max_width)]);
     match elements {
         0 => {}
-        ..=SMALL if columns <= MAX_WIDTH => {
-            task(&Patch { rows: 0..rows, columns: 0..columns, flattened })
+        ..=SMALL_PATCH if columns <= max_width => {
+            task(&Patch { rows: 0..rows, columns: 0..columns, flattened });
         }
         _ => {
             let team = team.for_elements(elements);
-            let width = columns.div_ceil(columns.div_ceil(MAX_WIDTH)).next_multiple_of(16);
+            let width = columns.div_ceil(columns.div_ceil(max_width)).next_multiple_of(16);
             let height = (PATCH_ELEMENTS / width).min(rows.div_ceil(team.grow(rows)));
             let across = columns.div_ceil(width);
             team.for_each(rows.div_ceil(height) * across, |index| {
