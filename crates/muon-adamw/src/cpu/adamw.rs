@@ -7,13 +7,13 @@ use super::real::{Real, with_real};
 use crate::options::Options;
 use crate::tensor::Element;
 
-/// The numbers of one AdamW step: W ← `kept`·W − `rate`·M / (`correction`·√V + eps).
+/// The numbers of one AdamW step: W ← `kept`·W − `step_size`·M / (`correction`·√V + eps).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamWFactors {
     /// What decay leaves of the weight.
     pub kept: f64,
     /// The learning rate, over the bias correction of the first moment.
-    pub rate: f64,
+    pub step_size: f64,
     /// The bias correction of the second moment's root.
     pub correction: f64,
 }
@@ -24,7 +24,7 @@ impl AdamWFactors {
         let [first, second] = options.betas.map(|beta| 1.0 - beta.powf(step));
         Self {
             kept: 1.0 - options.lr * options.weight_decay,
-            rate: options.lr / first,
+            step_size: options.lr / first,
             correction: second.sqrt().recip(),
         }
     }
@@ -40,10 +40,10 @@ pub(super) fn step<'a>(
     measure: bool,
     team: Team<'_>,
 ) -> UpdateNorms {
-    let AdamWFactors { kept, rate, correction } = AdamWFactors::new(options, step);
+    let AdamWFactors { kept, step_size, correction } = AdamWFactors::new(options, step);
     let Options { betas: [beta1, beta2], eps, maximize, .. } = *options;
     let share1 = if maximize { beta1 - 1.0 } else { 1.0 - beta1 };
-    let factors = [kept, rate, correction, eps, share1, 1.0 - beta2, beta1, beta2];
+    let factors = [kept, step_size, correction, eps, share1, 1.0 - beta2, beta1, beta2];
     with_real!(weight.dtype, S => {
         let factors = factors.map(S::from_f64);
         match largest {
@@ -69,7 +69,7 @@ pub(super) fn step<'a>(
 
 #[inline(always)]
 fn descend<S: Real>(
-    [kept, rate, correction, eps, share1, share2, beta1, beta2]: [S; 8],
+    [kept, step_size, correction, eps, share1, share2, beta1, beta2]: [S; 8],
     gradient: &[S],
     weight: &mut [S],
     first: &mut [S],
@@ -80,7 +80,7 @@ fn descend<S: Real>(
         *m = beta1 * *m + share1 * g;
         *v = beta2 * *v + share2 * g * g;
     };
-    let stepped = |w: S, m: S, v: S| kept * w - rate * (m / (correction * v.root() + eps));
+    let stepped = |w: S, m: S, v: S| kept * w - step_size * (m / (correction * v.root() + eps));
     let elements = weight.iter_mut().zip(gradient).zip(first.iter_mut().zip(second));
     if let Some(largest) = largest {
         for (((w, &g), (m, v)), most) in elements.zip(largest) {

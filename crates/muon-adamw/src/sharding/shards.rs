@@ -16,7 +16,7 @@ pub struct Shard {
 }
 
 /// Ascending ranges along one axis, none empty and no two adjacent.
-type Runs = Vec<Range<usize>>;
+type Ranges = Vec<Range<usize>>;
 
 /// A box of elements that one rank holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,11 +32,11 @@ pub struct Block {
 pub struct Sharding {
     shape: Vec<usize>,
     /// For each rank and axis.
-    runs: Vec<Vec<Runs>>,
+    runs: Vec<Vec<Ranges>>,
     replicated: bool,
 }
 
-fn length(runs: &Runs) -> usize {
+fn length(runs: &Ranges) -> usize {
     runs.iter().map(Range::len).sum()
 }
 
@@ -47,7 +47,7 @@ fn chunk(whole: Range<usize>, parts: usize, part: usize) -> Range<usize> {
 }
 
 /// Each run with its position in the shard, where the runs lie end to end.
-fn placed(runs: &Runs) -> impl Iterator<Item = (usize, &Range<usize>)> {
+fn placed(runs: &Ranges) -> impl Iterator<Item = (usize, &Range<usize>)> {
     runs.iter().scan(0, |end, run| {
         *end += run.len();
         Some((*end - run.len(), run))
@@ -55,8 +55,8 @@ fn placed(runs: &Runs) -> impl Iterator<Item = (usize, &Range<usize>)> {
 }
 
 impl Shard {
-    fn apply(self, runs: &Runs, part: usize) -> Runs {
-        let mut kept = Runs::new();
+    fn apply(self, runs: &Ranges, part: usize) -> Ranges {
+        let mut kept = Ranges::new();
         for split in 0..self.split_factor {
             let taken = chunk(chunk(0..length(runs), self.split_factor, split), self.parts, part);
             for (position, run) in placed(runs) {
@@ -81,7 +81,7 @@ impl Sharding {
     /// If a placement has no parts, or an axis that the shape lacks.
     pub fn new(shape: &[usize], placements: &[Shard], mesh_indices: &[usize]) -> Self {
         let held = |&mesh_index: &usize| {
-            let mut runs: Vec<Runs> =
+            let mut runs: Vec<Ranges> =
                 shape.iter().map(|&size| std::iter::once(0..size).collect()).collect();
             let mut stride: usize = placements.iter().map(|shard| shard.parts).product();
             for shard in placements {

@@ -116,8 +116,9 @@ impl Layout {
         let long = || self.0.iter().enumerate().filter(|(_, axis)| axis.size > 1);
         !self.is_contiguous()
             && self.elements() > 0
-            && long().any(|(place, axis)| {
-                let inner = long().filter(|(at, other)| (other.stride, *at) < (axis.stride, place));
+            && long().any(|(position, axis)| {
+                let inner =
+                    long().filter(|(at, other)| (other.stride, *at) < (axis.stride, position));
                 axis.stride <= inner.map(|(_, other)| other.reach()).fold(0, usize::saturating_add)
             })
     }

@@ -33,9 +33,10 @@ pub fn find(regions: &[Region<'_>]) -> Result<Option<(usize, usize)>> {
     // Regions that are only read never meet, so one gradient for all parameters costs linear time.
     let written = memory::collect(spans.iter().copied().filter(|span| regions[span.2].written))?;
     let mut passed = 0;
-    Ok(spans.iter().enumerate().find_map(|(place, &(_, end, first))| {
+    Ok(spans.iter().enumerate().find_map(|(position, &(_, end, first))| {
         passed += usize::from(regions[first].written);
-        let later = if regions[first].written { &spans[place + 1..] } else { &written[passed..] };
+        let later =
+            if regions[first].written { &spans[position + 1..] } else { &written[passed..] };
         let reached = later.iter().take_while(|(start, ..)| *start < end);
         reached
             .map(|&(.., second)| (first.min(second), first.max(second)))
@@ -59,12 +60,12 @@ fn share_a_byte(first: &Region<'_>, second: &Region<'_>) -> bool {
             region.layout.0.iter().map(|axis| (axis.stride as i128 * bytes, axis.size as i128));
         for (stride, size) in axes.chain([(1, bytes)]).filter(|(stride, _)| *stride > 0) {
             let reach = sign * (size - 1);
-            let place = terms.partition_point(|term| term.stride > stride);
-            if terms.get(place).is_none_or(|term| term.stride != stride) {
-                terms.insert(place, Term { stride, least: 0, most: 0 });
+            let position = terms.partition_point(|term| term.stride > stride);
+            if terms.get(position).is_none_or(|term| term.stride != stride) {
+                terms.insert(position, Term { stride, least: 0, most: 0 });
             }
-            terms[place].least += reach.min(0);
-            terms[place].most += reach.max(0);
+            terms[position].least += reach.min(0);
+            terms[position].most += reach.max(0);
         }
     }
     can_sum_to(&terms, second.address as i128 - first.address as i128, &mut { MOST_PROBES })

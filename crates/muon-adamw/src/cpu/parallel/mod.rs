@@ -14,7 +14,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 pub(super) use team::Team;
-use team::{FirstPanic, Leader, Workers};
+use team::{FirstPanic, Workers};
 pub use threads::{Pool, Threads};
 
 /// A list with an entry for each thread lives on the stack, so further threads stay unused.
@@ -39,6 +39,13 @@ impl Backoff {
     fn pause(&mut self) {
         self.0 = self.0.saturating_add(1);
         if self.0 < 512 { std::hint::spin_loop() } else { std::thread::yield_now() }
+    }
+}
+
+fn wait_while(condition: impl Fn() -> bool) {
+    let mut waiting = Backoff::default();
+    while condition() {
+        waiting.pause();
     }
 }
 
@@ -89,26 +96,25 @@ pub(super) fn for_each<T: Send, R>(
     let (workers, panic) = (Workers::new(&queues), FirstPanic::default());
     let chunks = Mutex::new(guided_chunks(items, cost, total, resources.len()));
     let next_chunk = || lock(&chunks).next();
-    let unclaimed = Mutex::new((queues.iter(), resources));
+    let unclaimed = Mutex::new((0..queues.len(), resources));
 
     threads.run(&|| {
-        let (queue, resource) = {
-            let (queues, resources) = &mut *lock(&unclaimed);
-            let Some(queue) = queues.next() else { return };
+        let (worker, resource) = {
+            let (indices, resources) = &mut *lock(&unclaimed);
+            let Some(worker) = indices.next() else { return };
             let resource = resources.next();
             // Under the lock, so that a thread which finds no resource sees those who have one.
             workers.leaders.fetch_add(usize::from(resource.is_some()), Relaxed);
-            (queue, resource)
+            (worker, resource)
         };
         if let Some(mut resource) = resource {
-            let mut leader = Leader::new(&workers, queue);
+            let mut team = Mutex::new(PerThread::from_slice(&[worker]));
             for item in std::iter::from_fn(next_chunk).flatten() {
-                panic.catch(|| work(item, &mut resource, leader.team()));
-                leader.release_team();
+                workers.lead(&mut team, |team| panic.catch(|| work(item, &mut resource, team)));
             }
             workers.leaders.fetch_sub(1, Relaxed);
         }
-        workers.serve(queue);
+        workers.serve(worker);
     });
     panic.resume();
 }

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 
-use super::{Backoff, PerThread, lock};
+use super::{Backoff, PerThread, lock, wait_while};
 
 /// With less of a matrix than this, a thread spends longer fetching the others' results than
 /// computing its own.
@@ -39,18 +39,17 @@ impl FirstPanic {
 /// Tasks that are all done before their leader goes on.
 struct ParallelLoop<'a> {
     task: &'a (dyn Fn(usize) + Sync),
-    queues: &'a [&'a WorkQueue],
+    indices: &'a [usize],
     unfinished: AtomicUsize,
     panic: FirstPanic,
 }
 
 impl ParallelLoop<'_> {
-    /// Runs tasks until no queue has one left, starting at `own`. Returns how many it ran.
-    fn run_tasks(&self, own: &WorkQueue, taken: Option<usize>) -> usize {
-        let worker = self.queues.iter().position(|queue| std::ptr::eq(*queue, own)).unwrap_or(0);
-        let queues = self.queues[worker..].iter().chain(&self.queues[..worker]).enumerate();
-        let tasks =
-            queues.flat_map(|(turn, queue)| std::iter::from_fn(move || queue.pop(turn == 0)));
+    /// Runs tasks until no worker of the team has one left, starting at `worker`. Returns how many it ran.
+    fn run_tasks(&self, queues: &[WorkQueue], worker: usize, taken: Option<usize>) -> usize {
+        let own = self.indices.iter().position(|&each| each == worker).unwrap_or(0);
+        let team = self.indices[own..].iter().chain(&self.indices[..own]);
+        let tasks = team.flat_map(|&at| std::iter::from_fn(move || queues[at].pop(at == worker)));
         taken.into_iter().chain(tasks).fold(0, |done, index| {
             self.panic.catch(|| (self.task)(index));
             done + 1
@@ -84,113 +83,65 @@ impl WorkQueue {
         let before = range(self.tasks.fetch_update(Acquire, Relaxed, shorten).ok()?);
         Some(if from_front { before.start } else { before.end - 1 })
     }
-
-    /// Works on the loop that this queue was filled from. Returns whether it had a task.
-    fn work(&self) -> bool {
-        let Some(first) = self.pop(true) else { return false };
-        // SAFETY: the leader keeps a loop, and its queues, until every task of it is reported done.
-        // This thread has taken one, and reports last of all.
-        let source = unsafe { &*self.source.load(Relaxed) };
-        let done = source.run_tasks(self, Some(first));
-        source.unfinished.fetch_sub(done, Release);
-        true
-    }
 }
 
-/// What all threads share.
+/// What all threads share. A worker is known by the index of its queue.
 #[derive(Default)]
 pub(super) struct Workers<'a> {
-    count: usize,
+    queues: &'a [WorkQueue],
     /// How many are still working through items.
     pub leaders: AtomicUsize,
-    idle: Mutex<PerThread<&'a WorkQueue>>,
+    idle: Mutex<PerThread<usize>>,
     idle_count: AtomicUsize,
 }
 
 impl<'a> Workers<'a> {
     pub(super) fn new(queues: &'a [WorkQueue]) -> Self {
-        Self { count: queues.len(), ..Self::default() }
+        Self { queues, ..Self::default() }
     }
 
-    /// Lends this queue's thread to the leaders, until they have all finished.
-    pub(super) fn serve(&self, queue: &'a WorkQueue) {
-        self.change_idle(|idle| idle.push(queue));
+    /// Lends a worker to the leaders, until they have all finished.
+    pub(super) fn serve(&self, worker: usize) {
+        self.change_idle(|idle| idle.push(worker));
         let mut waiting = Backoff::default();
         while self.leaders.load(Relaxed) > 0 {
-            if queue.work() { waiting = Backoff::default() } else { waiting.pause() }
+            if self.work(worker) { waiting = Backoff::default() } else { waiting.pause() }
         }
     }
 
-    fn change_idle(&self, change: impl FnOnce(&mut PerThread<&'a WorkQueue>)) {
+    /// Works on the loop that a worker's queue was filled from. Returns whether it had a task.
+    fn work(&self, worker: usize) -> bool {
+        let Some(first) = self.queues[worker].pop(true) else { return false };
+        // SAFETY: the leader keeps a loop until every task of it is reported done. This thread has
+        // taken one, and reports last of all.
+        let source = unsafe { &*self.queues[worker].source.load(Relaxed) };
+        let done = source.run_tasks(self.queues, worker, Some(first));
+        source.unfinished.fetch_sub(done, Release);
+        true
+    }
+
+    fn change_idle(&self, change: impl FnOnce(&mut PerThread<usize>)) {
         let mut idle = lock(&self.idle);
         change(&mut idle);
         self.idle_count.store(idle.len(), Relaxed);
     }
-}
 
-/// A thread that works through items, with the workers that have joined it for the current one.
-pub(super) struct Leader<'a, 'b> {
-    workers: &'b Workers<'a>,
-    /// Its own comes first.
-    queues: Mutex<PerThread<&'a WorkQueue>>,
-}
-
-impl<'a, 'b> Leader<'a, 'b> {
-    pub(super) fn new(workers: &'b Workers<'a>, own: &'a WorkQueue) -> Self {
-        Self { workers, queues: Mutex::new(PerThread::from_slice(&[own])) }
-    }
-
-    pub(super) fn team(&self) -> Team<'_> {
-        Team { leader: self, max_size: usize::MAX }
-    }
-
-    pub(super) fn release_team(&mut self) {
-        let queues = self.queues.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if queues.len() > 1 {
-            self.workers.change_idle(|idle| idle.extend(queues.drain(1..).rev()));
+    /// Calls `work` with a team, which is the leader alone before and after.
+    pub(super) fn lead(&self, team: &mut Mutex<PerThread<usize>>, work: impl FnOnce(Team<'_>)) {
+        work(Team { workers: self, indices: team, max_size: usize::MAX });
+        let team = team.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if team.len() > 1 {
+            self.change_idle(|idle| idle.extend(team.drain(1..).rev()));
         }
-    }
-}
-
-/// Hides the lifetime of the queues from the users of a [`Team`].
-trait Lead: Sync {
-    /// Takes on idle workers, within a fair share of all, and returns how many of `wanted` it has.
-    fn grow(&self, wanted: usize) -> usize;
-    fn run(&self, size: usize, tasks: Range<usize>, task: &(dyn Fn(usize) + Sync));
-}
-
-impl Lead for Leader<'_, '_> {
-    fn grow(&self, wanted: usize) -> usize {
-        let (workers, mut queues) = (self.workers, lock(&self.queues));
-        if queues.len() < wanted && workers.idle_count.load(Relaxed) > 0 {
-            let fair = workers.count.div_ceil(workers.leaders.load(Relaxed).max(1));
-            if let more @ 1.. = wanted.min(fair).saturating_sub(queues.len()) {
-                workers.change_idle(|idle| queues.extend((0..more).map_while(|_| idle.pop())));
-            }
-        }
-        wanted.min(queues.len())
-    }
-
-    fn run(&self, size: usize, tasks: Range<usize>, task: &(dyn Fn(usize) + Sync)) {
-        let (queues, unfinished) = (&lock(&self.queues)[..size], AtomicUsize::new(tasks.len()));
-        let source = ParallelLoop { task, queues, unfinished, panic: FirstPanic::default() };
-        let start = |worker: usize| tasks.start + (tasks.len() * worker).div_ceil(size);
-        for (worker, queue) in queues.iter().enumerate() {
-            queue.fill(&source, start(worker)..start(worker + 1));
-        }
-        let done = source.run_tasks(queues[0], None);
-        let mut waiting = Backoff::default();
-        while source.unfinished.load(Acquire) > done {
-            waiting.pause();
-        }
-        source.panic.resume();
     }
 }
 
 /// A leader's way to split its item. A task must not use the team that runs it.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Team<'a> {
-    leader: &'a dyn Lead,
+    workers: &'a Workers<'a>,
+    /// The leader, and the workers that have joined it for this item.
+    indices: &'a Mutex<PerThread<usize>>,
     max_size: usize,
 }
 
@@ -205,12 +156,19 @@ impl Team<'_> {
         self.at_most(elements / MIN_ELEMENTS_PER_THREAD)
     }
 
-    /// Takes on idle workers for this many tasks, and returns how many threads would run them.
+    /// Takes on idle workers for this many tasks, within a fair share of all, and returns how many
+    /// threads would run the tasks.
     pub fn grow(self, tasks: usize) -> usize {
-        match self.max_size.min(tasks) {
-            ..=1 => 1,
-            wanted => self.leader.grow(wanted),
+        let workers = self.workers;
+        let wanted @ 2.. = self.max_size.min(tasks).min(workers.queues.len()) else { return 1 };
+        let mut team = lock(self.indices);
+        if team.len() < wanted && workers.idle_count.load(Relaxed) > 0 {
+            let fair = workers.queues.len().div_ceil(workers.leaders.load(Relaxed).max(1));
+            if let more @ 1.. = wanted.min(fair).saturating_sub(team.len()) {
+                workers.change_idle(|idle| team.extend((0..more).map_while(|_| idle.pop())));
+            }
         }
+        wanted.min(team.len())
     }
 
     /// Calls `task` once for each index below `count`, in any order and on any threads.
@@ -218,9 +176,21 @@ impl Team<'_> {
         for index in 0..count {
             let size = self.grow(count - index);
             if size > 1 && count <= WorkQueue::MAX_TASKS {
-                return self.leader.run(size, index..count, &task);
+                return self.run(size, index..count, &task);
             }
             task(index);
         }
+    }
+
+    fn run(self, size: usize, tasks: Range<usize>, task: &(dyn Fn(usize) + Sync)) {
+        let (team, unfinished) = (&lock(self.indices)[..size], AtomicUsize::new(tasks.len()));
+        let source = ParallelLoop { task, indices: team, unfinished, panic: FirstPanic::default() };
+        let start = |position: usize| tasks.start + (tasks.len() * position).div_ceil(size);
+        for (position, &worker) in team.iter().enumerate() {
+            self.workers.queues[worker].fill(&source, start(position)..start(position + 1));
+        }
+        let done = source.run_tasks(self.workers.queues, team[0], None);
+        wait_while(|| source.unfinished.load(Acquire) > done);
+        source.panic.resume();
     }
 }

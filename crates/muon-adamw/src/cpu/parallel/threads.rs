@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, Thread};
 
-use super::{Backoff, MAX_THREADS, PerThread, lock};
+use super::{Backoff, MAX_THREADS, PerThread, lock, wait_while};
 use crate::memory;
 
 const STACK_BYTES: usize = 2 << 20;
@@ -136,9 +136,6 @@ impl PoolThread {
     }
 
     fn wait(&self) {
-        let mut waiting = Backoff::default();
-        while !self.work.load(Acquire).is_null() {
-            waiting.pause();
-        }
+        wait_while(|| !self.work.load(Acquire).is_null());
     }
 }

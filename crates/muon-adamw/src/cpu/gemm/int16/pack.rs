@@ -23,7 +23,7 @@ pub(super) const HEADER: usize = 3;
 
 /// By Cauchy-Schwarz, the product of two rows of this norm fits in an `i32`.
 const ROW_NORM: f32 = 46_300.0;
-/// The sum of two such entries fits in an `i16`, as Winograd's form needs.
+/// The sum of two such elements fits in an `i16`, as Winograd's form needs.
 const LARGEST_ENTRY: f32 = 16_380.0;
 /// Smaller rows are negligible beside a loaded matrix, and may round to zero.
 const LEAST_SQUARES: f32 = 1e-30;
@@ -166,7 +166,7 @@ unsafe fn round_rows<V: Vector>(v: V, squares: &[Square], lane: usize, panel: *m
             }
         }
         // The scale gives the rounded row its true norm. With 1 / `units`, the errors of a row of
-        // equal entries would all point one way, and five steps would blow that up.
+        // equal elements would all point one way, and five steps would blow that up.
         let rounded_norm = v.sqrt(v.max(v.to_float(rounded_sum), v.splat(1.0)));
         store(line(SCALE), v.div(v.sqrt(sum), rounded_norm));
         store(line(CORRECTION), v.sub_int(v.splat_int(0), surplus));

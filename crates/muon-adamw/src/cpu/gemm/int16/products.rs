@@ -227,7 +227,9 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
         // SAFETY: no task is running.
         self.v.enable(
             #[inline(always)]
-            || unsafe { self.slots[Slot::R as usize].has_correlation_above(Shortcut::PARALLEL) },
+            || unsafe {
+                self.slots[Slot::R as usize].has_correlation_above(self.v, Shortcut::PARALLEL)
+            },
         )
     }
 

@@ -54,29 +54,29 @@ impl<'a> Symmetric<'a> {
         self.diagonal.at(panel * PANEL..(panel + 1) * PANEL)
     }
 
-    /// Whether the square of an entry off the diagonal exceeds `limit` times the product of the
-    /// diagonal entries in its row and its column.
+    /// Whether the square of an element off the diagonal exceeds `limit` times the product of the
+    /// diagonal elements in its row and its column.
     ///
     /// # Safety
     /// The matrix must be finished and at rest.
     #[inline(always)]
-    pub(super) unsafe fn has_correlation_above(self, limit: f32) -> bool {
-        let mut excess = [0.0_f32; PANEL];
+    pub(super) unsafe fn has_correlation_above<V: Vector>(self, v: V, limit: f32) -> bool {
+        let mut excess = v.splat(0.0);
         for row in 0..self.packed.panels() {
             for column in 0..=row {
-                // SAFETY: these are one square and two panels' diagonals, which nothing writes to.
-                let (square, [down, across]) = unsafe {
-                    let square = &*self.square(row, column).start.cast::<[[f32; PANEL]; PANEL]>();
-                    (square, [row, column].map(|at| &*self.diagonal_of(at).cast::<[f32; PANEL]>()))
-                };
-                for (entries, first) in square.iter().zip(down) {
-                    for ((most, entry), second) in excess.iter_mut().zip(entries).zip(across) {
-                        *most = most.max(entry * entry - limit * first * second);
-                    }
+                let square = self.square(row, column).start;
+                let (down, across) = (self.diagonal_of(row), self.diagonal_of(column));
+                for at in (0..SQUARE).step_by(V::LANES) {
+                    // SAFETY: offsets stay within one square and two panels' diagonals.
+                    let (element, first, second) = unsafe {
+                        (load(square.add(at)), *down.add(at / PANEL), load(across.add(at % PANEL)))
+                    };
+                    let bound = v.mul(v.splat(-limit * first), second);
+                    excess = v.max(v.add(v.mul(element, element), bound), excess);
                 }
             }
         }
-        excess.iter().any(|&most| most > 0.0)
+        bytemuck::cast_slice::<_, f32>(&[excess]).iter().any(|&most| most > 0.0)
     }
 
     /// Starts one square of α·A·B + β·A + γ·I with every term but the product of the packed parts.

@@ -41,7 +41,7 @@ fn gram<V: Vector>(v: V, x: &[f32], depth: usize, stride: usize) -> Vec<f32> {
 }
 
 /// Rows that press on the limits of the integers: dense, constant, spiked and zero.
-fn entry(row: usize, column: usize, noise: f32) -> f32 {
+fn element(row: usize, column: usize, noise: f32) -> f32 {
     match row % 6 {
         0 => 1.0,
         1 => -1.0,
@@ -59,7 +59,7 @@ proptest! {
         noise in prop::collection::vec(-1_f32..1.0, 1009),
     ) {
         let stride = depth.next_multiple_of(PANEL);
-        let value = |i: usize| if i % stride < depth { entry(i / stride, i % stride, noise[i % 1009]) } else { 0.0 };
+        let value = |i: usize| if i % stride < depth { element(i / stride, i % stride, noise[i % 1009]) } else { 0.0 };
         let x: Vec<f32> = (0..ROWS * stride).map(value).collect();
         let rows: Vec<&[f32]> = x.chunks(stride).collect();
         let dot = |i: usize, j: usize| rows[i].iter().zip(rows[j]).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();

@@ -76,7 +76,7 @@ impl<const N: usize> Vector for Portable<N> {
 
     unsafe fn transpose(self, source: *const f32, stride: usize, target: *mut f32) {
         for position in 0..256 {
-            // SAFETY: both places are within their squares.
+            // SAFETY: both elements are within their squares.
             unsafe {
                 target
                     .add(position)
