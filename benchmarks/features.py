@@ -152,7 +152,7 @@ def scratch() -> None:
         sizes = set()
         for _ in range(1000):
             contender.step()
-            sizes.add(contender.optimizer._cpu.scratch_bytes)
+            sizes.add(contender.optimizer._pipeline.backends.native.cpu.scratch_bytes)
         print(f"ns_batch_max_bytes={limit}: from {min(sizes):,} to {max(sizes):,} bytes")
 
 

@@ -95,7 +95,7 @@ def least_possible_load(costs: Counter[float], ranks: int) -> float:
 
 
 def main() -> None:
-    print("| Model | Ranks | Busiest | In lockstep | Buckets | GB sent, mean | GB sent, most |")
+    print("| Model | Ranks | Busiest | In lockstep | Rounds | GB sent, mean | GB sent, most |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name, weights in {"Llama 70B": llama_70b(), "DeepSeek-V3": deepseek_v3()}.items():
         costs = matrix_costs(weights)
@@ -104,7 +104,7 @@ def main() -> None:
             sent = [(DIRECTION_BYTES * a + UPDATE_BYTES * b) / 1e9 for a, b in plan.traffic]
             print(
                 f"| {name} | {ranks:,} | {max(plan.loads) / best:.3f} | "
-                f"{plan.lockstep_load / best:.2f} | {plan.bucket_count} | "
+                f"{plan.lockstep_load / best:.2f} | {plan.round_count} | "
                 f"{sum(sent) / ranks:.2f} | {max(sent):.2f} |"
             )
 

@@ -54,7 +54,12 @@ def exact_first_update(gradient: Tensor) -> Tensor:
 def footprint(contender: Contender, device: torch.device) -> tuple[int | None, int | None]:
     """Peak scratch bytes and kernel launches of one step, where they can be known."""
     if device.type != "cuda":
-        return contender.optimizer._cpu.scratch_bytes if contender.optimizer else None, None
+        return (
+            contender.optimizer._pipeline.backends.native.cpu.scratch_bytes
+            if contender.optimizer
+            else None,
+            None,
+        )
     torch.cuda.reset_peak_memory_stats(device)
     resting = torch.cuda.memory_allocated(device)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

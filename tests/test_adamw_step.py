@@ -2,7 +2,8 @@ import pytest
 import torch
 from runs import adamw, assert_same, parameter, train
 
-from muon_adamw import MuonAdamW, _adamw
+from muon_adamw import MuonAdamW
+from muon_adamw.backends import adamw as adamw_side
 
 SETTINGS = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-6, "weight_decay": 0.3}
 
@@ -39,8 +40,8 @@ def test_a_channels_last_weight_with_a_contiguous_gradient(device):
 
 
 def test_measuring_in_pieces_changes_no_bit(device, monkeypatch):
-    monkeypatch.setattr(_adamw, "_HOST_PIECE", 64)
-    monkeypatch.setattr(_adamw, "_DEVICE_PIECE", 64)
+    monkeypatch.setattr(adamw_side, "_HOST_PIECE", 64)
+    monkeypatch.setattr(adamw_side, "_DEVICE_PIECE", 64)
     plain, measured = (
         train(MuonAdamW([adamw(*parameters())], track_updates=track, **SETTINGS), range(3))
         for track in (False, True)

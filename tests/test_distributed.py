@@ -6,7 +6,7 @@ import traceback
 import pytest
 import torch.distributed as dist
 from processes import run_on_ranks
-from ranks import checkpoints, faults, models, updates  # noqa: F401 (they register scenarios)
+from ranks import checkpoints, faults, models, updates, whole_steps  # noqa: F401 (scenarios)
 from ranks.common import SCENARIOS
 
 
@@ -25,7 +25,7 @@ def run_scenarios():
 @functools.cache
 def outcome(world_size):
     try:
-        return run_on_ranks(run_scenarios, world_size=world_size, timeout=300)
+        return run_on_ranks(run_scenarios, world_size=world_size, timeout=120)
     except Exception as error:  # Kept, so that the job is not started again for each scenario.
         return [dict.fromkeys(SCENARIOS[world_size], f"the job failed: {error}")]
 

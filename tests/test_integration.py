@@ -23,7 +23,8 @@ from runs import (
 )
 from torch.optim import lr_scheduler as schedulers
 
-from muon_adamw import MuonAdamW, _adamw
+from muon_adamw import MuonAdamW
+from muon_adamw.backends import adamw as adamw_side
 from muon_adamw.optimizer.keywords import GroupOptions
 
 SCHEDULES = {
@@ -133,8 +134,8 @@ def test_two_optimizers_step_in_two_threads():
 
 
 def between_the_sides(monkeypatch, action):
-    step = _adamw.step
-    monkeypatch.setattr(_adamw, "step", lambda *arguments: (action(), step(*arguments))[1])
+    step = adamw_side._step
+    monkeypatch.setattr(adamw_side, "_step", lambda *arguments: (action(), step(*arguments))[1])
 
 
 def test_a_second_step_at_once_is_refused(monkeypatch):

@@ -241,8 +241,10 @@ def test_no_gradient_is_inactive_and_a_zero_gradient_is_not(backend):
 def test_native_scratch_stays_within_the_limit_and_does_not_grow(threads):
     threads(8)
     params = [parameter(64, 256) for _ in range(12)]
-    one = train(MuonAdamW([muon(*params)], ns_batched=False), [0])._cpu.scratch_bytes
+    one = train(
+        MuonAdamW([muon(*params)], ns_batched=False), [0]
+    )._pipeline.backends.native.cpu.scratch_bytes
     optimizer = train(MuonAdamW([muon(*params)]), [0])
-    assert optimizer._cpu.scratch_bytes == 8 * one
+    assert optimizer._pipeline.backends.native.cpu.scratch_bytes == 8 * one
     optimizer.param_groups[0]["ns_batch_max_bytes"] = 3 * one + 1
-    assert train(optimizer, range(20))._cpu.scratch_bytes == 3 * one
+    assert train(optimizer, range(20))._pipeline.backends.native.cpu.scratch_bytes == 3 * one

@@ -57,7 +57,7 @@ BAD_GROUPS = [
     ),
     (adamw(named(torch.zeros(3).expand(2, 3))), "'culprit'.*expand"),
     (adamw(named(torch.eye(2).to_sparse())), "'culprit'.*not dense"),
-    (adamw(named(torch.ones(2, dtype=torch.complex64))), "'culprit'.*complex64"),
+    (muon(named(torch.ones(2, 2, dtype=torch.complex64))), "'culprit'.*complex64.*'adamw'"),
     (adamw(named(torch.ones(2, dtype=torch.int32))), "'culprit'.*int32"),
     (adamw(named(parameter(2, dtype=torch.bfloat16))), "'culprit'.*master_weights=True"),
     (adamw(named(parameter(2) * 2)), "'culprit'.*not a leaf"),

@@ -21,9 +21,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from muon_adamw import MuonAdamW, _adamw, _nonfinite, _tensors, _work
+from muon_adamw import MuonAdamW, _bucket, _tensors, compat
 from muon_adamw import zeropower_via_newton_schulz as zeropower
-from muon_adamw.backends import operations, stacked
+from muon_adamw.backends import adamw as adamw_side
+from muon_adamw.backends import operations, pytorch
+from muon_adamw.step import nonfinite
 
 
 class Recorder(TorchDispatchMode):
@@ -49,7 +51,7 @@ class Recorder(TorchDispatchMode):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """Takes every path that tensors outside the host's memory take."""
-    for module in (_work, _tensors):
+    for module in (_bucket, _tensors):
         monkeypatch.setattr(module, "on_host", lambda _: False)
     monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu", "cuda", "mps", "xpu", "meta"})
 
@@ -107,8 +109,8 @@ def test_the_device_check_holds_where_the_norm_drops_nan(device, monkeypatch, va
     def metal_norm(tensors, _):
         return [tensor.abs().nan_to_num(0, float("inf")).amax() for tensor in tensors]
 
-    monkeypatch.setattr(torch, "_foreach_norm", metal_norm)
-    monkeypatch.setattr(_nonfinite, "NORM_DROPS_NAN", {device.type})
+    monkeypatch.setattr(compat, "foreach_norm", metal_norm)
+    monkeypatch.setattr(nonfinite, "NORM_DROPS_NAN", {device.type})
     optimizer = train(hybrid(ns_backend="torch"), [0])
     params_of(optimizer)[2].grad[3, 3] = value
     with pytest.warns(RuntimeWarning, match=r"in group 0, parameter 'twin' \(skip 1"):
@@ -126,8 +128,8 @@ def test_unchecked_steps_never_read_a_value_even_from_a_rate_on_the_device():
 
 def test_fused_adamw_gets_a_rate_on_the_device_as_float32(monkeypatch):
     rates = []
-    monkeypatch.setattr(_adamw, "FUSED_DEVICES", ("meta",))
-    monkeypatch.setattr(_adamw, "adamw", lambda *_, lr, **__: rates.append(lr.dtype))
+    monkeypatch.setattr(adamw_side, "FUSED_DEVICES", ("meta",))
+    monkeypatch.setattr(adamw_side, "adamw", lambda *_, lr, **__: rates.append(lr.dtype))
     with torch.device("meta"):
         bias = parameter(8, dtype=torch.float64)
         bias.grad = torch.zeros_like(bias)
@@ -185,7 +187,7 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", traced)
     monkeypatch.setattr(operations, "_compiled", {})
-    monkeypatch.setattr(stacked, "_warmed_up", set())
+    monkeypatch.setattr(pytorch, "_warmed_up", set())
     return made
 
 
@@ -210,7 +212,7 @@ def test_padding_keeps_one_compiled_shape_and_gets_no_state(device, graphs, monk
             optimizer.step()
         return snapshot(optimizer)
 
-    monkeypatch.setattr(stacked, "COMPILED_DEVICES", {device.type})
+    monkeypatch.setattr(pytorch, "COMPILED_DEVICES", {device.type})
     torch.testing.assert_close(run(ns_compile=True), run(), rtol=1e-4, atol=1e-5)
     assert len(graphs) == 1
 
@@ -227,7 +229,7 @@ def test_a_compile_error_reaches_the_caller_before_anything_changes(graphs, monk
     def broken(*_, **__):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(stacked, "COMPILED_DEVICES", {"cpu"})
+    monkeypatch.setattr(pytorch, "COMPILED_DEVICES", {"cpu"})
     monkeypatch.setattr(torch, "compile", broken)
     optimizer = train(hybrid(ns_backend="torch"), [0])
     optimizer.param_groups[0]["ns_compile"] = True

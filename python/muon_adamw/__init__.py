@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING
 
 from ._core import __version__
-from ._nonfinite import NonFiniteGradientError
 from .distributed.agreement import RankMismatchError
 from .newton_schulz import zeropower_via_newton_schulz
 from .optimizer import GroupReport, MuonAdamW, Report, StaleOptimizerError
 from .qk_clip import QKClip, QKLayout, record_logits
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
+from .step import IncompleteStepError, NonFiniteGradientError
 
 if TYPE_CHECKING:
     from .tools.comparison import Comparison, Grid, compare
@@ -27,6 +27,7 @@ __all__ = [
     "Comparison",
     "Grid",
     "GroupReport",
+    "IncompleteStepError",
     "Layout",
     "MuonAdamW",
     "NonFiniteGradientError",

@@ -1,6 +1,5 @@
 """Builds parameter groups, and refuses those that could not be stepped correctly."""
 
-from collections import defaultdict
 from collections.abc import MutableSequence
 from numbers import Real
 from typing import Any
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from . import _core, compat
+from ._dtensors import flattened_by, sharding_fault
 from ._state import schema
-from ._tensors import FLOATS, address_space, on_host, owns_memory, storage_fault, widened
-from .distributed.dtensors import layout_fault
+from ._tensors import FLOATS, find_shared_memory, on_host, storage_fault, widened
 
 Group = dict[str, Any]
 
@@ -42,13 +41,12 @@ def group_label(index: int, group: Group) -> str:
 
 
 def parameter_label(index: int, group: Group, position: int) -> str:
-    parameter = group["params"][position]
     # ZeroRedundancyOptimizer gives each rank a part of a group's parameters, but all of the names.
     if zero := compat.calling_zero_optimizer():
-        group = zero.param_groups[index]
+        parameter, group = group["params"][position], zero.param_groups[index]
         position = next(at for at, p in enumerate(group["params"]) if p is parameter)
     names = group.get("param_names", ())
-    name = repr(names[position]) if len(names) == len(group["params"]) else position
+    name = repr(names[position]) if position < len(names) == len(group["params"]) else position
     return f"{group_label(index, group)}, parameter {name}"
 
 
@@ -81,7 +79,7 @@ def settings_of(group: Group) -> Group:
 
 
 def _parse(group: Group) -> _core.Options:
-    # Reading a rate from a device would wait for it. Back ends use that tensor where it is.
+    # Reading a tensor from a device would wait for it. Back ends use it where it is.
     on_device = isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu and lr.numel() == 1
     return _core.Options(settings_of(group | {"lr": 0.0} if on_device else group))
 
@@ -110,7 +108,7 @@ def follow_cycled_momentum(group: Group, options: _core.Options) -> bool:
 
 
 def at_rest(group: Group) -> Group:
-    """The group, for uses that take no step. A schedule can leave a negative rate at its end."""
+    """The group, for uses that take no step. A schedule can leave a negative lr at its end."""
     lr = group.get("lr")
     is_number = isinstance(lr, Real) or (isinstance(lr, Tensor) and lr.numel() == 1)
     return group | {"lr": abs(group["lr"])} if is_number else group
@@ -162,13 +160,18 @@ def _read_params(label: str, params: Any) -> Group:
     return {"params": [tensor for _, tensor in named], "param_names": [name for name, _ in named]}
 
 
-def check_parameter(parameter: object, options: _core.Options) -> None:
+def check_parameter(parameter: object, options: _core.Options, was_accepted: bool = False) -> None:
     if not isinstance(parameter, Tensor):
         raise TypeError(f"it is a {type(parameter).__name__}; pass tensors")
     if torch.nn.parameter.is_lazy(parameter):
         raise ValueError("it is lazy and has no shape yet; run one forward pass first")
-    if fault := storage_fault(parameter) or layout_fault(parameter):
+    if fault := storage_fault(parameter) or sharding_fault(parameter):
         raise ValueError(f"it {fault}")
+    if options.algorithm == "muon" and parameter.is_complex():
+        raise ValueError(f"it is {parameter.dtype}, and Muon is for real matrices; use 'adamw'")
+    if options.algorithm == "muon" and was_accepted and parameter.ndim == 1:
+        library = "DeepSpeed's ZeRO or the like, after the optimizer was built"
+        raise ValueError(f"it {flattened_by(library)}")
     if not (parameter.is_leaf or parameter.retains_grad):
         raise ValueError("it is not a leaf, so it gets no gradient; pass the tensor it came from")
     if parameter.dtype != widened(parameter.dtype) and not options.master_weights:
@@ -189,18 +192,19 @@ def check_distinct(groups: list[Group]) -> None:
         return ValueError(f"{first} and {second} {problem}")
 
     seen: dict[int, tuple[int, int]] = {}
-    by_space: dict[object, list[Tensor]] = defaultdict(list)
     for index, group in enumerate(groups):
         for position, parameter in enumerate(group["params"]):
             place = (index, position)
             if (earlier := seen.setdefault(id(parameter), place)) != place:
                 raise refuse([earlier, place], "are the same tensor, given twice; list it once")
-            if owns_memory(type(parameter)) and not parameter.is_meta and parameter.data_ptr():
-                by_space[address_space(parameter)].append(parameter)
-    for tensors in by_space.values():
-        regions = [(t.data_ptr(), t.element_size(), t.shape, t.stride()) for t in tensors]
-        if pair := _core.find_overlap(list(regions)):
-            raise refuse(
-                [seen[id(tensors[at])] for at in pair],
-                "share memory, which would be updated twice; make them one Parameter, or clone",
-            )
+    params = [parameter for group in groups for parameter in group["params"]]
+    if pair := find_shared_memory(params):
+        raise refuse(
+            [seen[id(params[at])] for at in pair],
+            "share memory, which would be updated twice; make them one Parameter, or clone",
+        )
+
+
+def step_counter(groups: list[Group], key: str) -> int:
+    """A counter of the whole optimizer. Each group repeats it, because checkpoints keep groups."""
+    return max((int(group[key]) for group in groups), default=0)

@@ -1,7 +1,11 @@
 """Small facts about tensors and their types."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
+
+from . import _core, compat
 
 FLOATS = {
     "bfloat16": torch.bfloat16,
@@ -14,7 +18,7 @@ NAMES = {dtype: name for name, dtype in FLOATS.items()}
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The type of the state of a parameter of this type."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return dtype if dtype.itemsize > 2 else torch.float32
 
 
 def owns_memory(kind: type[Tensor]) -> bool:
@@ -27,7 +31,21 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and owns_memory(type(tensor))
 
 
-def address_space(tensor: Tensor) -> object:
+def find_shared_memory(tensors: list[Tensor]) -> tuple[int, int] | None:
+    """The positions of two tensors that share memory, if there are any."""
+    by_space: dict[object, list[int]] = defaultdict(list)
+    for at, tensor in enumerate(tensors):
+        if owns_memory(type(tensor)) and not tensor.is_meta and tensor.data_ptr():
+            by_space[_address_space(tensor)].append(at)
+    for positions in by_space.values():
+        members = map(tensors.__getitem__, positions)
+        regions = [(t.data_ptr(), t.element_size(), t.shape, t.stride()) for t in members]
+        if pair := _core.find_overlap(list(regions)):
+            return positions[pair[0]], positions[pair[1]]
+    return None
+
+
+def _address_space(tensor: Tensor) -> object:
     """Equal for tensors whose `data_ptr()` can be compared."""
     device = tensor.device
     if device.type in ("cpu", "cuda"):
@@ -37,10 +55,10 @@ def address_space(tensor: Tensor) -> object:
 
 
 def storage_fault(tensor: Tensor) -> str | None:
-    """Why this is no dense, real, floating-point tensor, if it is not."""
+    """Why this is no dense floating-point tensor, if it is not."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return f"is not dense ({'nested' if tensor.is_nested else tensor.layout}); make it dense"
-    if tensor.dtype not in NAMES:
+    if tensor.dtype not in NAMES and tensor.dtype not in (torch.complex64, torch.complex128):
         return f"has dtype {tensor.dtype}; use float32, float64, bfloat16 or float16"
     return None
 
@@ -49,5 +67,5 @@ def squared_norm(tensors: list[Tensor]) -> Tensor:
     """Σ‖t‖², on the tensors' device."""
     if on_host(tensors[0]):  # Its norm kernel sums in one long chain, which loses digits.
         flat = [tensor.reshape(-1) for tensor in tensors]
-        return torch.stack([vector.dot(vector) for vector in flat]).sum()
-    return torch.stack(torch._foreach_norm(tensors)).square().sum()
+        return torch.stack([vector.vdot(vector).real for vector in flat]).sum()
+    return torch.stack(compat.foreach_norm(tensors)).square().sum()

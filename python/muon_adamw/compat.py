@@ -1,17 +1,57 @@
 """Every private name of PyTorch and Python that we use, and every look at the heap or the stack."""
 
+import _signal  # type: ignore[import-not-found]
 import gc
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+
+foreach_add_ = torch._foreach_add_
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_sub_ = torch._foreach_sub_
+fused_adamw_ = torch._fused_adamw_
+
+# Those of `signal` convert every result to an enum, which would double the cost of a small step.
+get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
 
 
 def version_counter(tensor: Tensor) -> int:
     """Grows with every in-place write. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def local_shard(dtensor: Any) -> Tensor:
+    part = dtensor._local_tensor  # to_local() would make a view, at five times the cost.
+    return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
+
+
+def is_shard_placement(placement: Any) -> bool:
+    """Whether it is a `Shard`, or the strided one that FSDP2 puts over tensor parallelism."""
+    return type(placement).__name__ in ("Shard", "_StridedShard")
+
+
+def is_flattened_by_fsdp1(parameter: Tensor) -> bool:
+    return "_is_flat_param" in vars(parameter) or bool(vars(parameter).get("_fsdp_flattened"))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether the model is inside its `join()` block."""
+    return bool(wrapper._join_config.enable)
 
 
 def live_instances(is_wanted: Callable[[type], bool]) -> list[Any]:
@@ -21,21 +61,19 @@ def live_instances(is_wanted: Callable[[type], bool]) -> list[Any]:
     return [found for found in objects if type(found) in classes]
 
 
-def _callers_in(package: str) -> list[dict[str, Any]]:
-    """The local variables of each function of this package that is on the call stack."""
-    if package not in sys.modules:
-        return []
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return [f.f_locals for f in frames if str(f.f_globals.get("__name__")).startswith(package)]
+def _callers_variable(module: str, name: str) -> Any:
+    """A local variable of the nearest function of this module that is on the call stack."""
+    if module not in sys.modules:
+        return None
+    frames = (f for f, _ in traceback.walk_stack(None) if f.f_globals.get("__name__") == module)
+    return next((frame.f_locals[name] for frame in frames if name in frame.f_locals), None)
 
 
 def distributed_checkpoint_options() -> Any:
     """The `StateDictOptions` of a calling `torch.distributed.checkpoint`, which has no hook."""
-    callers = _callers_in("torch.distributed.checkpoint.state_dict")
-    return next((caller["info"] for caller in callers if "info" in caller), None)
+    return _callers_variable("torch.distributed.checkpoint.state_dict", "info")
 
 
 def calling_zero_optimizer() -> Any:
     """The `ZeroRedundancyOptimizer` that is building or stepping its part, or None."""
-    callers = _callers_in("torch.distributed.optim.zero_redundancy_optimizer")
-    return next((caller["self"] for caller in callers if "self" in caller), None)
+    return _callers_variable("torch.distributed.optim.zero_redundancy_optimizer", "self")

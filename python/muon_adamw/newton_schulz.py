@@ -5,9 +5,9 @@ import threading
 import torch
 from torch import Tensor
 
-from . import _core, backends
+from . import _core
 from ._tensors import NAMES, on_host, storage_fault
-from .backends import native, operations
+from .backends import Backends, operations
 
 _MOST_BYTES_KEPT = 1 << 28
 _per_thread = threading.local()
@@ -18,16 +18,15 @@ def _orthogonalize(
     matrix: Tensor, options: _core.Options, dtype: torch.dtype, compiled: bool
 ) -> Tensor:
     matrix = matrix.detach().resolve_neg()
-    if compiled or backends.choose(options, matrix) != "native":
+    # Fresh scratch would cost a page fault for every few kilobytes, so a modest amount is kept.
+    backends = vars(_per_thread).get("backends") or Backends()
+    if backends.choose(options, matrix).name != "native" or compiled:
         if on_host(matrix):  # PyTorch trusts a tensor to fit its storage.
             _core.Tensors([matrix], "data", lambda _: "matrix")
         return operations.orthogonalize(matrix, options, compiled).to(dtype)
-    # Fresh scratch would cost a page fault for every few kilobytes, so a modest amount is kept.
-    cpu = vars(_per_thread).pop("cpu", None) or _core.Cpu()
     result = torch.empty_like(matrix, dtype=dtype)
-    native.orthogonalize(cpu, options, [matrix], [result])
-    if cpu.scratch_bytes <= _MOST_BYTES_KEPT:
-        _per_thread.cpu = cpu
+    backends.native.prepare_orthogonalize(options, [matrix], [result], [{}]).run()
+    _per_thread.backends = backends.native.cpu.scratch_bytes <= _MOST_BYTES_KEPT and backends
     return result
 
 
@@ -57,6 +56,8 @@ def zeropower_via_newton_schulz(
         raise TypeError(f"matrix is a {type(matrix).__name__}; pass a tensor")
     if fault := storage_fault(matrix):
         raise ValueError(f"matrix {fault}")
+    if matrix.is_complex():
+        raise ValueError(f"matrix has dtype {matrix.dtype}; pass a real one")
     if matrix.ndim < 2 or not matrix.numel():
         raise ValueError(
             f"matrix has shape {tuple(matrix.shape)}; pass a nonempty one of two or more axes"
@@ -74,6 +75,5 @@ def zeropower_via_newton_schulz(
         )
     except ValueError as error:  # The arguments here are the options without their prefix.
         raise ValueError(str(error).replace("ns_", "")) from None
-    backends.check_available(options, matrix)
     result: Tensor = _orthogonalize(matrix, options, dtype, compiled)
     return result

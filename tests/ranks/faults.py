@@ -178,13 +178,16 @@ def layouts_that_cannot_work_are_refused():
 
 
 @on_ranks(2)
-def an_optimizer_built_before_sharding_warns():
+def an_optimizer_built_before_sharding_does_not_idle_in_silence():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    optimizer = MuonAdamW.from_model(model)
+    routed = MuonAdamW.from_model(model)
+    by_hand = MuonAdamW([{"params": [model[0].weight], "algorithm": "muon"}])
     fully_shard(model, mesh=mesh_of())
     model(torch.ones(4)).sum().backward()
+    with pytest.raises(RoutingError, match=r"fully_shard.*reroute"):
+        routed.step()
     with pytest.warns(RuntimeWarning, match="build the optimizer after"):
-        optimizer.step()
+        by_hand.step()
 
 
 @on_ranks(2)

@@ -215,7 +215,7 @@ def the_scratch_limit_bounds_the_buffers():
     optimizer = MuonAdamW([{"params": params, "algorithm": "muon"}], ns_batch_max_bytes=100_000)
     give_noise(params, 0)
     optimizer.step()
-    assert 0 < len(optimizer._cluster._host_memory) <= 100_000
+    assert 0 < len(optimizer._distributed._host_memory) <= 100_000
 
 
 @on_ranks(3)

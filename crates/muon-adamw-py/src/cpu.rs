@@ -45,21 +45,11 @@ impl PyCpu {
     ) -> PyResult<Prepared> {
         Prepared::new(py, &self.0, lists, measure, TorchThreads(threads))
     }
-
-    fn run(
-        &self,
-        py: Python<'_>,
-        lists: Vec<Py<Jobs>>,
-        measure: bool,
-        threads: usize,
-    ) -> PyResult<Vec<(f64, f64)>> {
-        self.prepare(py, lists, measure, threads)?.run(py)
-    }
 }
 
 /// The largest magnitude in each tensor of each list, with infinity for NaN.
 #[pyfunction]
-pub fn peaks(
+pub fn amax(
     py: Python<'_>,
     lists: Vec<Py<Tensors>>,
     threads: usize,

@@ -39,9 +39,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<sharding::PyBlock>()?;
     module.add_function(wrap_pyfunction!(sharding::task_options, module)?)?;
     module.add_function(wrap_pyfunction!(sharding::update_dtype, module)?)?;
-    module.add_function(wrap_pyfunction!(step::accumulate, module)?)?;
-    module.add_function(wrap_pyfunction!(step::apply, module)?)?;
-    module.add_function(wrap_pyfunction!(cpu::peaks, module)?)?;
+    module.add_function(wrap_pyfunction!(cpu::amax, module)?)?;
     module.add_function(wrap_pyfunction!(checkpoint::check_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::find_irregular, module)?)?;
     module.add_function(wrap_pyfunction!(layouts::sort_active, module)?)?;

@@ -91,17 +91,17 @@ impl PyPlan {
     }
 
     #[getter]
-    fn bucket_count(&self) -> usize {
-        self.plan.buckets.len()
+    fn round_count(&self) -> usize {
+        self.plan.rounds.len()
     }
 
     fn local_tasks(&self, py: Python<'_>, rank: usize) -> PyResult<Vec<PyTask>> {
         self.seen_by(py, rank, self.plan.local.iter().map(|task| (task, task.holders[0].0)))
     }
 
-    fn buckets(&self, py: Python<'_>, rank: usize) -> PyResult<Vec<Vec<PyTask>>> {
-        let buckets = self.plan.buckets.iter();
-        buckets
+    fn rounds(&self, py: Python<'_>, rank: usize) -> PyResult<Vec<Vec<PyTask>>> {
+        let rounds = self.plan.rounds.iter();
+        rounds
             .map(|all| self.seen_by(py, rank, all.iter().map(|(task, owner)| (task, *owner))))
             .collect()
     }

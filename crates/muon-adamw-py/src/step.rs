@@ -1,6 +1,9 @@
 //! A step on the native CPU back end: its jobs, and the prepared step that runs them.
 
+use std::collections::HashMap;
+
 use muon_adamw::cpu::{self, Cpu, ElementwiseJob, MuonJob, UpdateNorms};
+use muon_adamw::state::{MOMENTUM, ROW_MOMENT};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -30,17 +33,17 @@ pub struct Jobs {
 
 #[pymethods]
 impl Jobs {
-    /// Muon's step. Without `momenta`, the inputs are finished directions and the outputs receive
-    /// the updates.
+    /// Muon's step. Without momentum in `state`, the inputs are finished directions and the outputs
+    /// receive the updates.
     #[new]
     fn new(
         options: Py<PyOptions>,
         inputs: Py<Tensors>,
         outputs: Py<Tensors>,
-        momenta: Option<Py<Tensors>>,
-        row_moments: Option<Py<Tensors>>,
+        mut state: HashMap<String, Py<Tensors>>,
     ) -> Self {
-        Self { kind: Kind::Muon, options, inputs, outputs, others: [momenta, row_moments] }
+        let others = [MOMENTUM, ROW_MOMENT].map(|name| state.remove(name));
+        Self { kind: Kind::Muon, options, inputs, outputs, others }
     }
 
     #[staticmethod]
@@ -50,12 +53,13 @@ impl Jobs {
         momenta: Py<Tensors>,
         directions: Option<Py<Tensors>>,
     ) -> Self {
-        Self { kind: Kind::Accumulate, ..Self::new(options, gradients, momenta, directions, None) }
+        let others = [directions, None];
+        Self { kind: Kind::Accumulate, options, inputs: gradients, outputs: momenta, others }
     }
 
     #[staticmethod]
     fn apply(options: Py<PyOptions>, updates: Py<Tensors>, weights: Py<Tensors>) -> Self {
-        Self { kind: Kind::Apply, ..Self::new(options, updates, weights, None, None) }
+        Self { kind: Kind::Apply, options, inputs: updates, outputs: weights, others: [None, None] }
     }
 }
 
@@ -145,7 +149,7 @@ impl Prepared {
 #[pymethods]
 impl Prepared {
     /// Returns ‖ΔW‖² and ‖W‖² for each list, or zeros.
-    pub fn run(&mut self, py: Python<'_>) -> PyResult<Vec<(f64, f64)>> {
+    fn run(&mut self, py: Python<'_>) -> PyResult<Vec<(f64, f64)>> {
         let again = || PyRuntimeError::new_err("this step has already run; prepare another");
         let step = self.step.take().ok_or_else(again)?;
         let mut norms = detached(py, || step.run(&self.threads))?.into_iter();
@@ -159,34 +163,4 @@ impl Prepared {
         }
         Ok(std::mem::take(&mut self.totals))
     }
-}
-
-#[pyfunction]
-pub fn accumulate(
-    py: Python<'_>,
-    options: Py<PyOptions>,
-    gradients: Py<Tensors>,
-    momenta: Py<Tensors>,
-    directions: Option<Py<Tensors>>,
-    threads: usize,
-) -> PyResult<()> {
-    run_alone(py, Jobs::accumulate(options, gradients, momenta, directions), false, threads)
-        .map(drop)
-}
-
-#[pyfunction]
-pub fn apply(
-    py: Python<'_>,
-    options: Py<PyOptions>,
-    updates: Py<Tensors>,
-    weights: Py<Tensors>,
-    measure: bool,
-    threads: usize,
-) -> PyResult<(f64, f64)> {
-    run_alone(py, Jobs::apply(options, updates, weights), measure, threads)
-}
-
-fn run_alone(py: Python<'_>, jobs: Jobs, measure: bool, threads: usize) -> PyResult<(f64, f64)> {
-    let (cpu, lists) = (Cpu::new().map_err(exception)?, vec![Py::new(py, jobs)?]);
-    Ok(Prepared::new(py, &cpu, lists, measure, TorchThreads(threads))?.run(py)?[0])
 }

@@ -1,56 +1,79 @@
 """The Rust core's CPU kernels, on PyTorch's tensors in place."""
 
+from collections.abc import Iterable, Sequence
+
 import torch
 from torch import Tensor
 
 from .. import _core
-from .._work import Movement, Work
+from .._bucket import Bucket, UpdateNorms
+from .._state import State
+from . import adamw
+from .protocol import Operation
 
 
-def prepare(work: Work) -> _core.Jobs:
-    """Views of everything that a step touches. The core checks them when it runs."""
-    rows = _core.ROW_MOMENT
-    return _core.Jobs(
-        work.options,
-        work.host_grads,
-        work.views(work.weights, "weight"),
-        work.views(work.state(_core.MOMENTUM), _core.MOMENTUM),
-        None if work.options.normuon_beta2 is None else work.views(work.state(rows), rows),
-    )
+class NativeBackend:
+    name = "native"
 
+    def __init__(self) -> None:
+        self.cpu = _core.Cpu()
 
-def orthogonalize(
-    cpu: _core.Cpu,
-    options: _core.Options,
-    directions: list[Tensor],
-    updates: list[Tensor],
-    row_moments: list[Tensor] | None = None,
-) -> None:
-    """Writes the scaled, orthogonalised matrices of each direction to its update."""
-    moments = None if row_moments is None else _views(row_moments, _core.ROW_MOMENT)
-    jobs = _core.Jobs(options, _views(directions, "data"), _views(updates, "result"), None, moments)
-    cpu.run([jobs], False, torch.get_num_threads())
+    def checks_tensors(self, bucket: Bucket) -> bool:
+        return bucket.options.algorithm == "muon" and not bucket.has_masters
 
+    def prepare(self, buckets: list[Bucket], measure: bool) -> list[Operation]:
+        muon = [bucket for bucket in buckets if bucket.options.algorithm == "muon"]
+        others = [adamw.prepare(b, measure) for b in buckets if b.options.algorithm != "muon"]
+        jobs = [
+            _core.Jobs(
+                bucket.options,
+                bucket.grad_views,
+                bucket.views(bucket.weights, "weight"),
+                {
+                    n: bucket.views(bucket.state(n), n)
+                    for n in bucket.state_names
+                    if n != _core.MASTER
+                },
+            )
+            for bucket in muon
+        ]
+        return [self._prepare(jobs, muon * measure), *others]
 
-def accumulate(
-    options: _core.Options,
-    grads: list[Tensor],
-    momenta: list[Tensor],
-    directions: list[Tensor] | None,
-) -> None:
-    """Updates the momenta, and writes the directions if there is a place for them."""
-    places = None if directions is None else _views(directions, "direction")
-    given = _views(grads, "gradient"), _views(momenta, _core.MOMENTUM)
-    _core.accumulate(options, *given, places, torch.get_num_threads())
+    def prepare_masters(self, buckets: list[Bucket]) -> tuple[list[Operation], list[Operation]]:
+        pairs = [(b.views(b.params, "weight"), b.views(b.weights, _core.MASTER)) for b in buckets]
+        masters, threads = _core.Masters(pairs), torch.get_num_threads()
+        take = Operation(lambda: masters.take_outside_writes(threads))
+        return [take], [Operation(lambda: masters.round_into_parameters(threads))]
 
+    def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
+        momenta = blocks.views(blocks.state(_core.MOMENTUM), _core.MOMENTUM)
+        places = None if directions is None else blocks.views(directions, "direction")
+        return self._prepare(
+            [_core.Jobs.accumulate(blocks.options, blocks.grad_views, momenta, places)]
+        )
 
-def apply(
-    options: _core.Options, updates: list[Tensor], weights: list[Tensor], measure: bool
-) -> Movement:
-    """Decays the weights and subtracts finished updates."""
-    given = _views(updates, "update"), _views(weights, "weight")
-    return Movement(*_core.apply(options, *given, measure, torch.get_num_threads()))
+    def prepare_orthogonalize(
+        self,
+        options: _core.Options,
+        directions: Iterable[Tensor],
+        updates: Iterable[Tensor],
+        states: list[State],
+    ) -> Operation:
+        def views(tensors: Iterable[Tensor], role: str) -> _core.Tensors:
+            return _core.Tensors([*tensors], role, lambda _: "matrix")
 
+        state = {name: views((each[name] for each in states), name) for name in states[0]}
+        jobs = _core.Jobs(options, views(directions, "data"), views(updates, "result"), state)
+        return self._prepare([jobs])
 
-def _views(tensors: list[Tensor], role: str) -> _core.Tensors:
-    return _core.Tensors(tensors, role, lambda _: "matrix")
+    def prepare_update(self, blocks: Bucket, updates: list[Tensor], measure: bool) -> Operation:
+        views = blocks.views(updates, "update"), blocks.views(blocks.weights, "weight")
+        return self._prepare([_core.Jobs.apply(blocks.options, *views)], [blocks] * measure)
+
+    def _prepare(self, jobs: list[_core.Jobs], measured: Sequence[Bucket] = ()) -> Operation:
+        prepared = self.cpu.prepare(jobs, bool(measured), torch.get_num_threads())
+
+        def run() -> list[UpdateNorms]:
+            return [b.norms(*norms) for norms, b in zip(prepared.run(), measured, strict=False)]
+
+        return Operation(run)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,10 +13,12 @@ import torch
 import torch.distributed as dist
 
 from .. import _core
+from .._dtensors import is_dtensor
 from .._groups import Group, group_label, parameter_label, read_options
-from .cluster import Cluster
-from .dtensors import is_dtensor
-from .layouts import usable_device
+from ..step.ranks import Vote
+from ..step.signals import DeferredSignals
+from .context import DistributedContext, has_dtensors
+from .shardings import usable_device
 
 Item = TypeVar("Item")
 
@@ -23,95 +26,105 @@ _OPTIONS = [name for name, _ in _core.Options.defaults()]
 _MOST_NAMED = 3
 # Clipping may round differently on each replica. Gradients of different data differ by far more.
 _GRADIENT_TOLERANCE = 1e-4
+_LONG_WAIT_SECONDS = 0.5
 
 
 class RankMismatchError(RuntimeError):
     """The ranks are not about to take the same step, and none was taken."""
 
 
-class Verdict(NamedTuple):
-    """What holds on at least one rank."""
+class _Ballot(NamedTuple):
+    """What the ranks reduce."""
 
-    culprits: list[tuple[int, str]]
-    measures: bool
-    is_idle: bool
+    failed: float = False
+    has_nonfinite: float = False
+    measures: float = False
+    is_idle: float = False
+    digest: float = 0
+    checksum: float = 0.0
+    arrival: float = 0.0
 
 
 class Agreement:
-    """Every rank must `settle` equally often. A failure inside `together` counts as once."""
+    """Every rank must `agree` equally often. A failure inside `raising_together` counts as once."""
 
-    def __init__(self, cluster: Cluster, groups: list[Group]) -> None:
-        self._cluster, self._groups = cluster, groups
-        self._channels = cluster.channels(groups)
-        self._facts: dict[str, str] = {}
+    def __init__(self, context: DistributedContext, groups: list[Group], on_nonfinite: str) -> None:
+        self._context, self._groups = context, groups
+        self._channels = context.channels(groups)
+        self._has_failed = False
+        """Whether all ranks know that no step will be taken."""
+        self._facts = {"on_nonfinite": on_nonfinite, "the number of groups": str(len(groups))}
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raising_together(self, signals: DeferredSignals) -> Iterator[None]:
         """Tells the other ranks about an exception, so that they do not wait for this one."""
         try:
             yield
-        except Exception as error:
-            self._largest(failed=True)
-            self._collect([(dist.get_rank(), f"{type(error).__name__}: {error}")])
+        except BaseException as error:
+            if not self._has_failed:
+                signals.defer()
+                self._has_failed = True
+                self._reduce(_Ballot(failed=True))
+                self._collect([(dist.get_rank(), f"{type(error).__name__}: {error}")])
             raise
 
-    def describe(self, on_nonfinite: str) -> None:
+    def describe_step(self) -> None:
         """Notes all that has to be equal on the ranks."""
-        facts = {"on_nonfinite": on_nonfinite, "the number of groups": str(len(self._groups))}
         for index, group in enumerate(self._groups):
-            shared = [
-                pair for pair in enumerate(group["params"]) if self._cluster.is_shared(pair[1])
-            ]
-            if shared:
+            members = enumerate(group["params"])
+            if shared := [(at, p) for at, p in members if self._context.is_shared(p)]:
                 options, label = read_options(index, group), group_label(index, group)
-                facts |= {f"{label}, {name}": str(getattr(options, name)) for name in _OPTIONS}
-            facts |= {parameter_label(index, group, at): _describe(p) for at, p in shared}
-        self._facts = facts
+                self._facts |= {f"{label}, {n}": str(getattr(options, n)) for n in _OPTIONS}
+                self._facts |= {parameter_label(index, group, at): _describe(p) for at, p in shared}
 
-    def settle(
-        self,
-        culprits: Sequence[tuple[int, str]] = (),
-        measures: bool = False,
-        is_idle: bool = False,
-        checksum: float = 0.0,
-    ) -> Verdict:
-        """`checksum` stands for gradients that should be the same everywhere."""
+    def agree(self, vote: Vote, signals: DeferredSignals) -> Vote:
         digest = int.from_bytes(hashlib.sha256(repr(self._facts).encode()).digest()[:6], "big")
-        checksum = checksum if math.isfinite(checksum) else 0.0
-        failed, spoiled, *flags, most, least, high, low = self._largest(
-            False, bool(culprits), measures, is_idle, digest, checksum
+        # Only replicas have the same gradients.
+        is_comparable = math.isfinite(vote.checksum) and not has_dtensors(self._groups)
+        flags = bool(vote.nonfinite), vote.measures, vote.is_idle
+        most, least = self._count(
+            _Ballot(False, *flags, digest, vote.checksum if is_comparable else 0.0, time.time())
         )
-        if failed:
-            rank, text = self._collect(list[tuple[int, str]]())[0]
-            raise RankMismatchError(f"no rank took the step, because rank {rank} failed: {text}")
-        if most != -least:
-            raise RankMismatchError(_differences(self._collect([(dist.get_rank(), self._facts)])))
-        if spoiled:
-            culprits = sorted(set(self._collect(list(culprits))))
-        elif high + low > _GRADIENT_TOLERANCE * high:
-            raise RankMismatchError(
+        if most.digest != least.digest:
+            raise self._mismatch(_differences(self._collect([(dist.get_rank(), self._facts)])))
+        if most.has_nonfinite:
+            return vote._replace(nonfinite=sorted(set(self._collect(vote.nonfinite))))
+        if most.checksum - least.checksum > _GRADIENT_TOLERANCE * most.checksum:
+            raise self._mismatch(
                 "the ranks of process_group have different gradients, and no step was taken; "
                 "average the gradients first, as DistributedDataParallel does outside no_sync(), "
                 "or pass process_group=None if the ranks are meant to differ"
             )
-        return Verdict(list(culprits), *map(bool, flags))
+        # A signal that came during a long wait for other ranks can still stop all of them. Every
+        # rank sees the same times, so clocks that differ cost only a second reduction.
+        if most.arrival - least.arrival > _LONG_WAIT_SECONDS:
+            with self.raising_together(signals):
+                signals.resume()
+                signals.defer()
+            self._count(_Ballot())
+        measures = bool(most.measures and not most.is_idle)  # An idle rank would not join the sum.
+        return vote._replace(measures=measures, needs_measuring_again=measures > least.measures)
 
-    def _largest(
-        self,
-        failed: bool,
-        spoiled: bool = False,
-        measures: bool = False,
-        is_idle: bool = False,
-        digest: int = 0,
-        checksum: float = 0.0,
-    ) -> list[float]:
-        """Each value's maximum over the ranks. Negated copies give minima."""
-        values = [failed, spoiled, measures, is_idle, digest, -digest, checksum, -checksum]
-        vector = torch.tensor(values, dtype=torch.float64, device="cpu")
+    def _mismatch(self, message: str) -> RankMismatchError:
+        self._has_failed = True
+        return RankMismatchError(message)
+
+    def _count(self, ballot: _Ballot) -> tuple[_Ballot, _Ballot]:
+        most, least = self._reduce(ballot)
+        if most.failed:
+            rank, text = self._collect(list[tuple[int, str]]())[0]
+            raise self._mismatch(f"no rank took the step, because rank {rank} failed: {text}")
+        return most, least
+
+    def _reduce(self, ballot: _Ballot) -> tuple[_Ballot, _Ballot]:
+        """Each value's maximum and minimum over the ranks."""
+        values = [ballot, [-value for value in ballot]]
+        both = torch.tensor(values, dtype=torch.float64, device="cpu")
         for group in self._channels:
-            vector = vector.to(usable_device(group, torch.device("cpu")))
-            dist.all_reduce(vector, dist.ReduceOp.MAX, group)
-        return vector.tolist()
+            both = both.to(usable_device(group, torch.device("cpu")))
+            dist.all_reduce(both, dist.ReduceOp.MAX, group)
+        most, negated = both.tolist()
+        return _Ballot(*most), _Ballot(*(-value for value in negated))
 
     def _collect(self, items: list[Item]) -> list[Item]:
         """Every rank's items. Only a step that is not taken needs this."""

@@ -1,151 +1,177 @@
-"""Sends directions to their owners and updates back, one bucket behind the other."""
+"""Sends directions to their owners and updates back, one round behind the other."""
 
-from collections import deque
-from typing import NamedTuple
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _core, backends
+from .. import _core, compat
+from .._bucket import Bucket
+from .._state import State
 from .._tensors import NAMES
-from .._work import Work
+from ..backends import Backends
+from ..backends.protocol import Backend, Operation
+from ..backends.pytorch import SHAPING_OPTIONS
 from .buffers import Buffers, Scratch, packed, within
-from .cluster import Cluster
-from .layouts import Layout, Peers
-from .phases import Moved, Phases
-from .schedule import Bucket, Message, Schedule
-
-_PLANNED_OPTIONS = [
-    name for name, _ in _core.Options.defaults() if name.startswith(("ns_", "muon_"))
-]
-
-
-class Flight(NamedTuple):
-    """A bucket whose directions or updates are on their way."""
-
-    bucket: Bucket
-    directions: Buffers
-    updates: Buffers
-    request: "dist.Work | None"
-
-    def landed(self) -> "Flight":
-        if self.request is not None:
-            self.request.wait()
-        return self
+from .context import DistributedContext
+from .row_state import RowState
+from .schedule import Message, Piece, Round, Schedule
+from .shardings import RankGroup
 
 
 class Exchange:
-    """The Muon work of one set of peers. Building one plans it, and changes nothing."""
+    """The Muon buckets of one group of ranks. Its operations write; it changes nothing itself."""
 
     def __init__(
         self,
-        cluster: Cluster,
-        peers: Peers,
-        shards: list[tuple[Work, list[Layout]]],
+        context: DistributedContext,
+        ranks: RankGroup,
+        buckets: list[Bucket],
         update_dtype: torch.dtype,
     ) -> None:
-        first = shards[0][0]
-        self.peers, state = peers, first.state_dtype
-        self.device = peers.device(first.params[0].device)
-        self._members = [(work, at) for work, _ in shards for at in range(len(work.params))]
-        self._phases = Phases(self._members, self.device)
-        for work, _ in shards:
-            backends.check_available(work.options, torch.empty(0, device=self.device))
-        self.key = (
-            state,
-            *(
-                (repr([getattr(work.options, name) for name in _PLANNED_OPTIONS]), *layouts)
-                for work, layouts in shards
-            ),
-        )
-        self.schedule = cluster.schedules.get(self.key) or self._plan(shards)
-        self.scratch = Scratch(self.schedule, state, update_dtype, not peers.are_replicas)
+        self._ranks, state = ranks, buckets[0].state_dtype
+        self.device = ranks.device(buckets[0].device)
+        self._members = [(bucket, at) for bucket in buckets for at in range(len(bucket.params))]
+        shardings = [context.sharding(bucket.originals[at]) for bucket, at in self._members]
+        kinds = [kind for kind, bucket in enumerate(buckets) for _ in bucket.params]
+        options = [getattr(b.options, name) for b in buckets for name in SHAPING_OPTIONS]
+        self.key = (state, repr(options), *kinds, *shardings)
+        if (schedule := context.schedules.get(self.key)) is None:
+            pairs = zip(self._members, shardings, strict=True)
+            given = [(bucket.options, each.shards) for (bucket, _), each in pairs if each]
+            schedule = Schedule(_core.Plan(given, NAMES[state]), ranks.rank, kinds)
+        self.schedule = schedule
+        self.scratch = Scratch(schedule, state, update_dtype, not ranks.are_replicas)
+        self._requests: dict[object, dist.Work | None] = {}
 
-    def _plan(self, shards: list[tuple[Work, list[Layout]]]) -> Schedule:
-        given = [(work.options, layout.sharding) for work, layouts in shards for layout in layouts]
-        state = NAMES[shards[0][0].state_dtype]
-        kinds = [kind for kind, (_, layouts) in enumerate(shards) for _ in layouts]
-        return Schedule(_core.Plan(given, state), self.peers.rank, kinds)
+    def local_buckets(self) -> Iterator[Bucket]:
+        """The heads and experts that this rank holds whole, which it steps like any matrix."""
+        pieces = [Piece(task, task.blocks[0]) for task in self.schedule.local]
+        for members in self._alike(pieces, "count"):
+            tasks = [pieces[at].task for at in members]
+            blocks = self._blocks([pieces[at] for at in members])
+            for state, task in zip(blocks.states, tasks, strict=True):
+                bucket, at = self._members[task.parameter]
+                state.update({n: bucket.states[at][n][task.rows] for n in bucket.per_row_names})
+            yield replace(blocks, options=_core.task_options(blocks.options, tasks[0].count))
 
-    @property
-    def local_tasks(self) -> list[tuple[Work, int, _core.Task]]:
-        return [(*self._members[task.parameter], task) for task in self.schedule.local]
-
-    def run(self, cpu: _core.Cpu, memory: Tensor, measure: bool) -> Moved:
-        """While a rank computes one bucket, the next arrives and the one before leaves."""
-        buckets, moved = self.schedule.buckets, Moved()
-        arriving: deque[Flight] = deque()
-        returning: deque[Flight] = deque()
-        for turn in range(len(buckets) + 2):
-            if turn < len(buckets):
-                directions, updates = self.scratch.carve(memory, turn)
-                request = self._send_directions(buckets[turn], directions)
-                arriving.append(Flight(buckets[turn], directions, updates, request))
-            if turn >= 1 and arriving:
-                bucket, directions, updates, _ = arriving.popleft().landed()
-                self._orthogonalize(cpu, bucket, directions, updates)
-                request = self._send_updates(bucket, updates)
-                returning.append(Flight(bucket, directions, updates, request))
-                slots = within(bucket, updates, bucket.kept)
-                moved += self._phases.apply(bucket.kept, slots, measure)
+    def prepare(self, memory: Tensor, backends: Backends, measure: bool) -> list[Operation]:
+        """While a rank computes one round, the next arrives and the one before leaves."""
+        self._backends, self._measure = backends, measure
+        self._row_state = RowState(self._members, self.device)
+        rounds = [
+            (each, *self.scratch.carve(memory, index))
+            for index, each in enumerate(self.schedule.rounds)
+        ]
+        operations: list[Operation] = []
+        for turn in range(len(rounds) + 2):
+            if turn < len(rounds):
+                operations += self._send_directions(*rounds[turn][:2])
+            if 0 <= turn - 1 < len(rounds):
+                operations += self._orthogonalize(*rounds[turn - 1])
             if turn >= 2:
-                bucket, _, updates, _ = returning.popleft().landed()
-                slots = packed(bucket.lent, updates.lent)
-                moved += self._phases.apply(bucket.lent.pieces, slots, measure)
-        self._share_row_moments()
-        return moved
+                each, _, updates = rounds[turn - 2]
+                operations.append(self._wait(each.sent))
+                operations += self._update(each.sent.pieces, packed(each.sent, updates.sent))
+        return operations + self._row_state.share(self.schedule.local, self._ranks)
 
-    def _send_directions(self, bucket: Bucket, directions: Buffers) -> "dist.Work | None":
-        lent, request = bucket.lent, None
-        if self.peers.are_replicas:
-            self._phases.accumulate(lent.pieces, None)
+    def _send_directions(self, each: Round, directions: Buffers) -> Iterator[Operation]:
+        if self._ranks.are_replicas:
+            yield from self._momentum(each.sent.pieces, None)
         else:
-            self._phases.accumulate(lent.pieces, packed(lent, directions.lent))
-            request = self._swap(lent, directions.lent, bucket.borrowed, directions.borrowed)
-        self._phases.accumulate(bucket.kept, within(bucket, directions, bucket.kept))
-        return request
+            yield from self._momentum(each.sent.pieces, packed(each.sent, directions.sent))
+            yield self._all_to_all(each.sent, directions.sent, each.received, directions.received)
+        yield from self._momentum(each.kept, within(each, directions, each.kept))
 
     def _orthogonalize(
-        self, cpu: _core.Cpu, bucket: Bucket, directions: Buffers, updates: Buffers
-    ) -> None:
-        if bucket.borrowed.pieces and not self.peers.are_replicas:
-            arrived = packed(bucket.borrowed, directions.borrowed)
-            torch._foreach_copy_(within(bucket, directions, bucket.borrowed.pieces), arrived)
-        self._phases.orthogonalize(cpu, bucket.owned, directions.owned, updates.owned)
+        self, each: Round, directions: Buffers, updates: Buffers
+    ) -> Iterator[Operation]:
+        pieces = each.received.pieces
+        if not self._ranks.are_replicas:
+            yield self._wait(each.received)
+            yield _copy(
+                within(each, directions, pieces), packed(each.received, directions.received)
+            )
+        start = 0
+        for (bucket, shape, count), alike in groupby(each.owned, self._kind):
+            states: list[State] = list(map(self._row_state.take, alike))
+            place = slice(start, start := start + len(states) * math.prod(shape))
+            stacks = [buffers.owned[place].view(-1, *shape) for buffers in (directions, updates)]
+            options = _core.task_options(bucket.options, count)
+            backend = self._backends.choose(options, stacks[0])
+            yield backend.prepare_orthogonalize(options, stacks[0], stacks[1], states)
+        yield _copy(packed(each.received, updates.received), within(each, updates, pieces))
+        yield self._all_to_all(each.received, updates.received, each.sent, updates.sent)
+        yield from self._update(each.kept, within(each, updates, each.kept))
 
-    def _send_updates(self, bucket: Bucket, updates: Buffers) -> "dist.Work | None":
-        if pieces := bucket.borrowed.pieces:
-            leaving = packed(bucket.borrowed, updates.borrowed)
-            torch._foreach_copy_(leaving, within(bucket, updates, pieces))
-        return self._swap(bucket.borrowed, updates.borrowed, bucket.lent, updates.lent)
+    def _momentum(self, pieces: list[Piece], slots: list[Tensor] | None) -> Iterator[Operation]:
+        for members in self._alike(pieces, "shape"):
+            blocks = self._blocks([pieces[at] for at in members])
+            directions = slots and [slots[at] for at in members]
+            yield self._backend(blocks).prepare_momentum(blocks, directions)
 
-    def _swap(
-        self, sent: Message, source: Tensor, received: Message, target: Tensor
-    ) -> "dist.Work | None":
-        source, target = source[: sum(sent.sizes)], target[: sum(received.sizes)]
-        request: dist.Work | None = dist.all_to_all_single(
-            target, source, received.sizes, sent.sizes, self.peers.group, async_op=True
+    def _update(self, pieces: list[Piece], slots: list[Tensor]) -> Iterator[Operation]:
+        for members in self._alike(pieces, "shape"):
+            blocks = self._blocks([pieces[at] for at in members])
+            updates = [slots[at] for at in members]
+            yield self._backend(blocks).prepare_update(blocks, updates, self._measure)
+
+    def _all_to_all(
+        self, outgoing: Message, source: Tensor, incoming: Message, target: Tensor
+    ) -> Operation:
+        buffers = target[: sum(incoming.sizes)], source[: sum(outgoing.sizes)]
+        requests, ranks = self._requests, self._ranks
+
+        def run() -> None:
+            sizes = incoming.sizes, outgoing.sizes
+            requests[id(incoming)] = dist.all_to_all_single(*buffers, *sizes, ranks.group, True)
+
+        return Operation(run)
+
+    def _wait(self, incoming: Message) -> Operation:
+        def run() -> None:
+            if request := self._requests.pop(id(incoming)):
+                request.wait()
+
+        return Operation(run)
+
+    def _backend(self, blocks: Bucket) -> Backend:
+        """Under CPU offload the messages are on a device, which native code cannot reach."""
+        backend = self._backends.choose(blocks.options, blocks.params[0])
+        return backend if self.device.type == "cpu" else self._backends.torch
+
+    def _kind(self, task: _core.Task) -> tuple[Bucket, tuple[int, ...], int]:
+        return self._members[task.parameter][0], task.shape, task.count
+
+    def _alike(self, pieces: list[Piece], by: str) -> Iterator[list[int]]:
+        """The indices of pieces of one bucket, with one block shape or one count of matrices."""
+        kinds: dict[object, list[int]] = defaultdict(list)
+        for at, (task, block) in enumerate(pieces):
+            bucket = self._members[task.parameter][0]
+            kinds[bucket, block.shape if by == "shape" else task.count].append(at)
+        return iter(kinds.values())
+
+    def _blocks(self, pieces: list[Piece]) -> Bucket:
+        """Blocks of one bucket. Master weights take the parameters' place."""
+        bucket = self._members[pieces[0].task.parameter][0]
+        places = [(self._members[task.parameter][1], block.local) for task, block in pieces]
+        entries = [entry for entry in bucket.entries if entry.name != _core.MASTER]
+        names = [entry.name for entry in entries if entry.sharding == "like_parameter"]
+        return replace(
+            bucket,
+            entries=entries,
+            originals=[bucket.originals[at] for at, _ in places],
+            params=[bucket.weights[at][where] for at, where in places],
+            grads=[bucket.grads[at][where] for at, where in places],
+            states=[{n: bucket.states[at][n][where] for n in names} for at, where in places],
         )
-        return request
 
-    def _share_row_moments(self) -> None:
-        """Every rank keeps all of NorMuon's rows, so that checkpoints and owners can change."""
-        starts: dict[int, int] = {}
-        moments: list[Tensor] = []
-        total = 0
-        for index, (work, at) in enumerate(self._members):
-            if work.options.normuon_beta2 is not None:
-                starts[index] = total
-                moments.append(work.states[at][_core.ROW_MOMENT])
-                total += len(moments[-1])
-        if not moments:
-            return
-        flat = moments[0].new_zeros(total)
-        owned = [task for bucket in self.schedule.buckets for task in bucket.owned]
-        for task in self.schedule.local + owned:
-            if task.parameter in starts:
-                flat[starts[task.parameter] :][task.rows] = self._phases.row_moment(task)
-        flat = flat.to(self.device)
-        dist.all_reduce(flat, group=self.peers.group)
-        torch._foreach_copy_(moments, flat.to(moments[0].device).split([len(m) for m in moments]))
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> Operation:
+    return Operation(partial(compat.copy_all, targets, sources))

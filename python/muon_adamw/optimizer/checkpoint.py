@@ -12,7 +12,7 @@ from .. import _core
 from .._groups import SCALE_KEY, Group, at_rest, read_options, settings_of
 from .._state import State, empty_state, fits, schema
 from .._tensors import FLOATS, owns_memory, storage_fault
-from ..distributed.checkpoints import copy_state
+from ..distributed.resharding import copy_state
 from ..routing.result import name_groups
 from .from_model import Request
 from .migration import Regrouping, regroup_as_saved, upgrade_group

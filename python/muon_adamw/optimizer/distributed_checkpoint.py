@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .. import _core
 from .._groups import SCALE_KEY, Group, at_rest, read_options
 from .._state import completed, schema
-from ..distributed.cluster import is_running
+from ..distributed.context import is_running
 from ..routing.tree import read_tree
 
 if TYPE_CHECKING:

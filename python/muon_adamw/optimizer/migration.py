@@ -21,7 +21,8 @@ Places = dict[str, tuple[int, Tensor]]
 def upgrade_group(group: Group) -> Group:
     """Gives a saved group the entries of today's format, in place."""
     move_scale_name(group)
-    if isinstance(packed := group.get(_core.FORMAT_KEY), tuple):  # See `distributed_checkpoint`.
+    # As `distributed_checkpoint.adapt` packs them.
+    if isinstance(packed := group.get(_core.FORMAT_KEY), tuple | list):
         group[_core.FORMAT_KEY], entries = packed
         group.update(entries)
     if "tied_names" in group and "routing_version" not in group:

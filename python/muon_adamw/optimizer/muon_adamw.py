@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -13,15 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from .. import _core, _groups, _nonfinite, adoption, compat
-from .._interrupts import deferred_interrupt
-from .._step import Step
-from .._work import Movement, gather
-from ..distributed.cluster import Cluster, is_running
-from ..distributed.step import SharedStep
+from .. import _core, _groups, adoption, compat
+from ..distributed.context import DistributedContext, is_running
+from ..distributed.ranks import ManyRanks
 from ..routing import Routing, audit
 from ..routing.models import ModelsLike, as_module
 from ..routing.overrides import GEOMETRY_OPTIONS, Overrides
+from ..step import Pipeline, nonfinite
+from ..step.ranks import Ranks
 from . import checkpoint, distributed_checkpoint
 from .from_model import Request
 from .lr_ratio import LearningRateRatio
@@ -44,7 +42,15 @@ logger = logging.getLogger("muon_adamw")
 _DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
 _COPIED = (
     *("on_nonfinite", "track_updates", "keep_execution_options"),
-    *("_just_loaded", "_request", "_cluster", "_tensor_rates", "_lr_ratio", "_model_watch"),
+    *(
+        "_pipeline",
+        "_just_loaded",
+        "_request",
+        "_distributed",
+        "_tensor_rates",
+        "_lr_ratio",
+        "_model_watch",
+    ),
 )
 _instances: weakref.WeakSet[MuonAdamW] = weakref.WeakSet()
 
@@ -92,7 +98,7 @@ class MuonAdamW(torch.optim.Optimizer):
         process_group: ProcessGroup | None = None,
         **options: Unpack[GroupOptions],
     ) -> None:
-        if on_nonfinite not in _nonfinite.POLICIES:
+        if on_nonfinite not in nonfinite.POLICIES:
             raise ValueError(
                 f"on_nonfinite={on_nonfinite!r} is invalid: use 'skip', 'raise' or 'ignore'"
             )
@@ -104,8 +110,8 @@ class MuonAdamW(torch.optim.Optimizer):
         self.on_nonfinite = on_nonfinite
         self.track_updates = track_updates
         self.keep_execution_options = keep_execution_options
-        self._cluster = Cluster(process_group)
-        self._just_loaded = False
+        self._distributed = DistributedContext(process_group)
+        self._pipeline, self._just_loaded = Pipeline(), False
         self._request, self._model_watch = Request(), ModelWatch()
         self._tensor_rates, self._lr_ratio = TensorLearningRates(), LearningRateRatio(self._request)
         # PyTorch would add the groups one by one, and each would be checked against all others.
@@ -115,7 +121,7 @@ class MuonAdamW(torch.optim.Optimizer):
         self._add_groups(list(params))
         if not any(group["params"] for group in self.param_groups):
             raise ValueError("every group is empty; pass at least one parameter")
-        self._start()
+        _instances.add(self)
 
     @classmethod
     def from_model(
@@ -146,7 +152,7 @@ class MuonAdamW(torch.optim.Optimizer):
         request = Request(copy(overrides), per_head, adamw_lr, adamw_weight_decay, lr)
         optimizer = cls(request.build_groups(module, options, example_inputs), lr=lr, **options)
         if "process_group" not in options:
-            optimizer._cluster = Cluster.of_model(module)
+            optimizer._distributed = DistributedContext.of_model(module)
         optimizer._request, optimizer._lr_ratio = request, LearningRateRatio(request)
         optimizer._model_watch = ModelWatch.of(module, optimizer.param_groups)
         if notes := audit(module, optimizer):
@@ -154,20 +160,12 @@ class MuonAdamW(torch.optim.Optimizer):
             logger.log(logging.INFO if has_muon else logging.WARNING, "; ".join(notes))
         return optimizer
 
-    def _start(self) -> None:
-        """Sets up what belongs to this object alone, and is neither copied nor saved."""
-        self._cpu = _core.Cpu()
-        self._stepping = threading.Lock()
-        self._movements: dict[int, list[Movement]] = {}
-        _instances.add(self)
-
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _COPIED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "defaults" in state:  # Loading a checkpoint comes through here too, without them.
-            self._start()
+        _instances.add(self)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -215,8 +213,8 @@ class MuonAdamW(torch.optim.Optimizer):
         return routing
 
     def _note_new_groups(self) -> None:
-        self._movements, self._lr_ratio = {}, LearningRateRatio(self._request)
-        if _nonfinite.total(self.param_groups, "steps_taken"):
+        self._pipeline.norms, self._lr_ratio = {}, LearningRateRatio(self._request)
+        if _groups.step_counter(self.param_groups, "steps_taken"):
             self._lr_ratio.accept(self.param_groups)
 
     @property
@@ -227,12 +225,12 @@ class MuonAdamW(torch.optim.Optimizer):
     @property
     def process_group(self) -> ProcessGroup | None:
         """The replicas that share the Muon work."""
-        return self._cluster.process_group
+        return self._distributed.process_group
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped because of a non-finite gradient."""
-        return _nonfinite.total(self.param_groups, "skipped_steps")
+        return _groups.step_counter(self.param_groups, "skipped_steps")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, or none. Returns the closure's value."""
@@ -240,61 +238,37 @@ class MuonAdamW(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_exclusively()
+        self._take_step()
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step_exclusively(self) -> None:
-        if not self._stepping.acquire(blocking=False):
-            raise RuntimeError("this optimizer is already in a step; step it from one thread")
-        try:
-            with torch.no_grad():
-                self._take_step()
-        finally:
-            self._stepping.release()
-
     def _take_step(self) -> None:
-        groups, measure = self.param_groups, self.track_updates or self._just_loaded
+        groups, policy, ranks = self.param_groups, self.on_nonfinite, Ranks()
+        if self._distributed.takes_part(groups):
+            ranks = ManyRanks(self._distributed, groups, policy)
+        measure = self.track_updates or self._just_loaded
+        if self._pipeline.step(groups, self.state, ranks, self._before_step, policy, measure):
+            self._just_loaded = False
+
+    def _before_step(self, groups: list[_groups.Group]) -> None:
+        """Refuses a step that would not do what the user set up."""
         self._tensor_rates.separate(groups)
         self._lr_ratio.check(groups)
         is_idle = all(p.grad is None for group in groups for p in group["params"])
         self._model_watch.check(groups, self.overrides, is_idle)
+        if is_idle and not _groups.step_counter(groups, "steps_taken"):
+            _explain_idle_start(groups)
         if self._just_loaded:
             checkpoint.copy_borrowed_state(self.state)
-        step: Step | SharedStep
-        if self._cluster.takes_part(groups):
-            step = SharedStep(self._cluster, groups, self.state, self.on_nonfinite, measure)
-            culprits, measure = step.culprits, step.measure
-        else:
-            step = Step(list(gather(groups, self.state)))
-            culprits = _nonfinite.find_culprits(
-                _nonfinite.find_peaks(step.works, self.on_nonfinite)
-            )
-        self._movements = {}
-        if culprits:
-            _nonfinite.skip_step(groups, culprits, self.on_nonfinite)
-            return
-        if not step.works:
-            if not _nonfinite.total(groups, "steps_taken"):
-                _explain_idle_start(groups)
-            return
-        with deferred_interrupt():
-            self._movements = step.run(self._cpu, measure)
-            self._just_loaded = False
-            for work in step.works:
-                work.commit_state(self.state)
-            active = {work.index for work in step.works}
-            for index, group in enumerate(self.param_groups):
-                group["steps_taken"] += index in active
-                group["skips_in_a_row"] = 0
 
     def report(self) -> Report:
         """Each group's settings, size, counts and last relative update. It prints as a table."""
+        backends = self._pipeline.backends
         groups = (
-            describe_group(index, group, self._movements.get(index))
+            describe_group(index, group, self._pipeline.norms.get(index), backends)
             for index, group in enumerate(self.param_groups)
         )
-        return Report(tuple(groups), self.skipped_steps, self._cpu.instruction_set)
+        return Report(tuple(groups), self.skipped_steps, backends.native.cpu.instruction_set)
 
     def adopt_state(
         self, *others: torch.optim.Optimizer, reset_muon: bool = False
@@ -353,7 +327,7 @@ class MuonAdamW(torch.optim.Optimizer):
         self._tensor_rates.carry_over([groups[at]["lr"] for at in places], load.groups)
         groups[:] = load.groups
         self.state.update(load.state)
-        self._just_loaded = True
+        self._just_loaded, self._pipeline.is_incomplete = True, False
         self._note_new_groups()
 
     def load_distributed_checkpoint(

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from .. import _adamw, backends
+from .._bucket import UpdateNorms
+from .._dtensors import local
 from .._groups import Group, at_rest, read_options
 from .._tensors import widened
-from .._work import Movement
-from ..distributed.dtensors import local
+from ..backends import Backends, adamw
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,15 @@ def _cell(value: object) -> str:
     return text if text.isprintable() else ascii(text)
 
 
-def describe_group(index: int, group: Group, movements: list[Movement] | None) -> GroupReport:
+def describe_group(
+    index: int, group: Group, norms: list[UpdateNorms] | None, backends: Backends
+) -> GroupReport:
     options, params = read_options(index, at_rest(group)), group["params"]
     kinds = {(type(p), p.device): p for p in map(local, params)}.values()
     if options.algorithm == "muon":
-        used = {backends.choose(options, p) for p in kinds}
+        used = {backends.choose(options, p).name for p in kinds}
     else:
-        used = {"fused" if _adamw.is_fused(p) else "torch" for p in kinds}
+        used = {"fused" if adamw.is_fused(p) else "torch" for p in kinds}
     dtypes = {widened(p.dtype) for p in params}
     return GroupReport(
         name=str(group.get("name", f"group_{index}")),
@@ -88,13 +90,13 @@ def describe_group(index: int, group: Group, movements: list[Movement] | None) -
         steps=group["steps_taken"],
         backend="+".join(sorted(used)),
         nonfinite=group["nonfinite_steps"],
-        update_ratio=None if movements is None else _ratio(movements),
+        update_ratio=None if norms is None else _ratio(norms),
     )
 
 
-def _ratio(movements: list[Movement]) -> float:
-    change = sum(float(movement.change) for movement in movements)
-    weight = sum(float(movement.weight) for movement in movements)
+def _ratio(norms: list[UpdateNorms]) -> float:
+    change = sum(float(each.change) for each in norms)
+    weight = sum(float(each.weight) for each in norms)
     if weight == 0:
         return math.inf if change else 0.0
     return math.sqrt(change / weight)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import compat
+from .._dtensors import local
 from .._groups import Group
-from ..distributed.dtensors import local
 from ..routing import RoutingError
 from ..routing.models import Models
 from ..routing.overrides import Overrides, find_excluded

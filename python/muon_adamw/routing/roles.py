@@ -80,6 +80,8 @@ def role_of(use: Use) -> str:
     if use.is_gain:
         return "gain"
     own = use.node.roles.get(use.attribute, "bias" if use.attribute == "bias" else "unknown")
+    if own in ("hidden", "unknown") and use.parameter.is_complex():
+        return "complex"
     inherited = use.node.inherited_role()
     if inherited is None or own not in ("hidden", "unknown"):
         return own

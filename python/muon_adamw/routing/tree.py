@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._core import RoutingError
-from ..distributed.dtensors import flattening_fault
+from .._dtensors import flattening_fault
 from .rules import Layout
 
 # Children through which torch.compile, activation checkpointing and FSDP1 hold the real module.

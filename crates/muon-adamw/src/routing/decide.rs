@@ -38,6 +38,7 @@ impl fmt::Display for Reason {
             Self::Role(Role::Gain) => "gain",
             Self::Role(Role::GuessedHead) => "output head (a guess)",
             Self::Role(Role::GuessedRouter) => "router or gate (a guess)",
+            Self::Role(Role::Complex) => "complex numbers",
             Self::Role(Role::Hidden) => "hidden matrix",
             Self::Role(Role::Unknown) => "unknown role",
             Self::Vector => "vector",

@@ -21,6 +21,8 @@ choice! {
         GuessedHead = "guessed_head",
         /// May be a router: it has as many rows as there are branches to choose from, or few.
         GuessedRouter = "guessed_router",
+        /// A matrix of complex numbers, which Muon does not take.
+        Complex = "complex",
         /// A hidden linear map: the only role that Muon takes unasked.
         Hidden = "hidden",
         /// Nothing is known.

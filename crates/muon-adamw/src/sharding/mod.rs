@@ -2,7 +2,7 @@
 //!
 //! Each matrix gets one *owner* among the ranks that hold a part of it. Holders send their parts
 //! of the direction to the owner, and get their parts of the update back. That happens one
-//! *bucket* of matrices at a time. Every rank computes the same plan.
+//! *round* of matrices at a time. Every rank computes the same plan.
 
 mod shards;
 mod tasks;
@@ -17,8 +17,8 @@ use crate::options::{Backend, Dtype, Options};
 use crate::recipe::allows_sixteen_bits;
 use crate::{Error, Result};
 
-/// The buffers of a bucket's size that a rank has: directions sent, received and assembled, and
-/// updates sent and received, each for two buckets in flight; and the updates being computed.
+/// The buffers of a round's size that a rank has: directions sent, received and assembled, and
+/// updates sent and received, each for two rounds in flight; and the updates being computed.
 pub const BUFFERS: usize = 11;
 /// Small matrices travel together in tasks of up to this fraction of a rank's share of the work.
 const COARSEST_SHARE: f64 = 1.0 / 32.0;
@@ -38,7 +38,7 @@ pub struct Plan {
     /// Tasks that lie on one rank, which steps them without communication.
     pub local: Vec<Task>,
     /// The other tasks, each with its owner.
-    pub buckets: Vec<Vec<(Task, usize)>>,
+    pub rounds: Vec<Vec<(Task, usize)>>,
     /// The operations of each rank.
     pub loads: Vec<f64>,
 }
@@ -54,7 +54,7 @@ impl Plan {
     /// Plans for parameters of one group of ranks, whose state is of type `state`.
     ///
     /// The [`BUFFERS`] of a rank stay within the tightest of the parameters' batch limits, except
-    /// that a bucket always has room for one task per owner.
+    /// that a round always has room for one task per owner.
     pub fn new(parameters: &[Parameter<'_>], state: Dtype) -> Result<Self> {
         let ranks = parameters.first().map_or(0, |first| first.sharding.ranks());
         let mut tasks = Vec::new();
@@ -81,28 +81,28 @@ impl Plan {
         let (local, shared): (Vec<Task>, Vec<Task>) = tasks.into_iter().partition(Task::is_local);
         let mut loads = vec![0.0; ranks];
         local.iter().for_each(|task| loads[task.holders[0].0] += task.cost);
-        let buckets = fill_buckets(assign(shared, &mut loads), room, ranks);
-        Ok(Self { local, buckets, loads })
+        let rounds = fill_rounds(assign(shared, &mut loads), room, ranks);
+        Ok(Self { local, rounds, loads })
     }
 
-    /// The operations on the longest path if all ranks waited for each other after every bucket.
+    /// The operations on the longest path if all ranks waited for each other after every round.
     pub fn lockstep_load(&self) -> f64 {
         let busiest = |tasks: &mut dyn Iterator<Item = (&Task, usize)>| {
             let mut loads = vec![0.0; self.loads.len()];
             tasks.for_each(|(task, owner)| loads[owner] += task.cost);
             loads.into_iter().fold(0.0, f64::max)
         };
-        let buckets = self
-            .buckets
+        let rounds = self
+            .rounds
             .iter()
             .map(|all| busiest(&mut all.iter().map(|(task, owner)| (task, *owner))));
-        buckets.sum::<f64>() + busiest(&mut self.local.iter().map(|task| (task, task.holders[0].0)))
+        rounds.sum::<f64>() + busiest(&mut self.local.iter().map(|task| (task, task.holders[0].0)))
     }
 
     /// For each rank, the elements of directions and the elements of updates that it sends in a step.
     pub fn traffic(&self, parameters: &[Parameter<'_>]) -> Vec<(usize, usize)> {
         let mut sent = vec![(0, 0); self.loads.len()];
-        for (task, owner) in self.buckets.iter().flatten() {
+        for (task, owner) in self.rounds.iter().flatten() {
             let replicated = parameters[task.parameter].sharding.is_replicated();
             for &(holder, elements) in task.holders.iter().filter(|holder| holder.0 != *owner) {
                 sent[holder].0 += if replicated { 0 } else { elements };
@@ -144,31 +144,31 @@ fn scattered_turns(ranks: usize) -> Vec<usize> {
     turns
 }
 
-/// What one rank may own in a bucket. It may hold as many elements.
+/// What one rank may own in a round. It may hold as many elements.
 #[derive(Clone, Copy, Debug, Default)]
 struct Room {
     tasks: usize,
     elements: usize,
 }
 
-fn fill_buckets(tasks: Vec<(Task, usize)>, room: Room, ranks: usize) -> Vec<Vec<(Task, usize)>> {
-    let mut buckets = Vec::new();
-    let mut bucket = Vec::new();
+fn fill_rounds(tasks: Vec<(Task, usize)>, room: Room, ranks: usize) -> Vec<Vec<(Task, usize)>> {
+    let mut rounds = Vec::new();
+    let mut round = Vec::new();
     let (mut owned, mut held) = (vec![Room::default(); ranks], vec![0; ranks]);
     for (task, owner) in tasks {
         let fits = owned[owner].tasks < room.tasks
             && owned[owner].elements + task.elements <= room.elements
             && task.holders.iter().all(|&(rank, elements)| held[rank] + elements <= room.elements);
         if !fits && owned[owner].tasks > 0 {
-            buckets.push(std::mem::take(&mut bucket));
+            rounds.push(std::mem::take(&mut round));
             owned.fill(Room::default());
             held.fill(0);
         }
         owned[owner].tasks += 1;
         owned[owner].elements += task.elements;
         task.holders.iter().for_each(|&(rank, elements)| held[rank] += elements);
-        bucket.push((task, owner));
+        round.push((task, owner));
     }
-    buckets.extend((!bucket.is_empty()).then_some(bucket));
-    buckets
+    rounds.extend((!round.is_empty()).then_some(round));
+    rounds
 }

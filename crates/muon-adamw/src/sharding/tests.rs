@@ -35,15 +35,15 @@ fn only_heads_that_straddle_ranks_travel() {
     let plan = plan(&stack(&[3, 4, 5]), &[over(&[12, 5], &[shard(0, 2)])]);
     let local: Vec<_> = plan.local.iter().map(|task| task.range.clone()).collect();
     assert_eq!(local, [0..4, 8..12]);
-    assert_eq!(plan.buckets.concat().len(), 1);
-    assert_eq!(plan.buckets[0][0].0.holders, [(0, 10), (1, 10)]);
+    assert_eq!(plan.rounds.concat().len(), 1);
+    assert_eq!(plan.rounds[0][0].0.holders, [(0, 10), (1, 10)]);
 }
 
 #[test]
 fn owners_are_balanced_by_cost_and_not_by_count() {
     let sides = [2048, 1024, 1024, 1024, 1024, 1024, 1024, 1024, 1024];
     let plan = plan(&Options::default(), &sides.map(|side| over(&[side, side], &[shard(0, 2)])));
-    let owned = |rank| plan.buckets.concat().iter().filter(|(_, owner)| *owner == rank).count();
+    let owned = |rank| plan.rounds.concat().iter().filter(|(_, owner)| *owner == rank).count();
     assert_eq!([0, 1].map(owned), [1, 8]);
 }
 
@@ -64,7 +64,7 @@ proptest! {
         let plan = plan(&options, &vec![sharding.clone(); copies]);
 
         let mut seen = vec![0; copies * count * rows * columns];
-        for task in plan.local.iter().chain(plan.buckets.iter().flatten().map(|(task, _)| task)) {
+        for task in plan.local.iter().chain(plan.rounds.iter().flatten().map(|(task, _)| task)) {
             prop_assert_eq!(task.range.start % rows + task.range.end % rows, 0);
             for &(rank, elements) in &task.holders {
                 let mut found = 0;
@@ -79,11 +79,11 @@ proptest! {
             }
         }
         prop_assert!(seen.iter().all(|&times| times == 1));
-        for bucket in &plan.buckets {
-            for (task, owner) in bucket {
+        for round in &plan.rounds {
+            for (task, owner) in round {
                 prop_assert!(task.holders.iter().any(|holder| holder.0 == *owner));
                 let sizes: Vec<usize> =
-                    bucket.iter().filter(|other| other.1 == *owner).map(|other| other.0.elements).collect();
+                    round.iter().filter(|other| other.1 == *owner).map(|other| other.0.elements).collect();
                 prop_assert!(sizes.len() == 1 || sizes.iter().sum::<usize>() <= room);
             }
         }

@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _core
-from .dtensors import is_cut
+from .. import _core, compat
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
 @dataclass(frozen=True)
-class Peers:
+class RankGroup:
     """The ranks that hold the shards of a parameter, or its replicas."""
 
     ranks: tuple[int, ...]
@@ -35,7 +34,7 @@ class Peers:
 
     @cached_property
     def group(self) -> dist.ProcessGroup:
-        """May make a group, and so wait for the peers."""
+        """May make a group, and so wait for its ranks."""
         backend = dist.get_backend_config(self.template)
         for known in (self.template, dist.group.WORLD):
             if known and (ranks_of(known), dist.get_backend_config(known)) == (self.ranks, backend):
@@ -52,11 +51,11 @@ class Peers:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """How a parameter is spread over its peers."""
+class Sharding:
+    """How a parameter is spread over its ranks."""
 
-    peers: Peers
-    sharding: _core.Sharding
+    ranks: RankGroup
+    shards: _core.Sharding
 
 
 def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
@@ -69,23 +68,23 @@ def usable_device(group: dist.ProcessGroup, preferred: torch.device) -> torch.de
     return preferred if preferred.type in kinds else torch.device(kinds[0])
 
 
-class Layouts:
-    """Finds the layouts of parameters. Like ones get the same object."""
+class Shardings:
+    """Finds the sharding of each parameter. Equal shardings are the same object."""
 
     def __init__(self, replicas: dist.ProcessGroup | None) -> None:
         self._replicas = replicas
-        self._peers: dict[Peers, Peers] = {}
-        self._known: dict[object, Layout | None] = {}
+        self._rank_groups: dict[RankGroup, RankGroup] = {}
+        self._known: dict[object, Sharding | None] = {}
 
-    def of_plain(self, parameter: Tensor) -> Layout | None:
+    def of_plain(self, parameter: Tensor) -> Sharding | None:
         if self._replicas is None or self._replicas.size() == 1:
             return None
         if (shape := parameter.shape) not in self._known:
-            peers = Peers(ranks_of(self._replicas), True, None, self._replicas)
-            self._known[shape] = self._layout(peers, shape, [], [0] * len(peers.ranks))
+            group = RankGroup(ranks_of(self._replicas), True, None, self._replicas)
+            self._known[shape] = self._sharding(group, shape, [], [0] * len(group.ranks))
         return self._known[shape]
 
-    def of_dtensor(self, parameter: DTensor) -> Layout | None:
+    def of_dtensor(self, parameter: DTensor) -> Sharding | None:
         """None if this rank holds all of it."""
         if (
             key := (parameter.shape, parameter.device_mesh, parameter.placements)
@@ -93,29 +92,37 @@ class Layouts:
             self._known[key] = self._from_mesh(parameter)
         return self._known[key]
 
-    def _from_mesh(self, parameter: DTensor) -> Layout | None:
+    def _from_mesh(self, parameter: DTensor) -> Sharding | None:
         mesh = parameter.device_mesh
-        placements: tuple[Any, ...] = parameter.placements
-        cuts = {
+        given: tuple[Any, ...] = parameter.placements
+        placements = {
             axis: (
                 placement.dim % parameter.ndim,
                 mesh.size(axis),
                 getattr(placement, "split_factor", 1),
             )
-            for axis, placement in enumerate(placements)
-            if is_cut(placement) and mesh.size(axis) > 1
+            for axis, placement in enumerate(given)
+            if compat.is_shard_placement(placement) and mesh.size(axis) > 1
         }
-        if not cuts:
+        if not placements:
             return None
         here = enumerate(mesh.get_coordinate() or ())
-        seated = mesh.mesh[tuple(slice(None) if axis in cuts else at for axis, at in here)]
-        seats = {rank: seat for seat, rank in enumerate(seated.flatten().tolist())}
-        template = mesh.get_group(min(cuts))
-        ranks = ranks_of(template) if len(cuts) == 1 else tuple(sorted(seats))
-        peers = Peers(ranks, False, mesh.device_type, template)
-        return self._layout(peers, parameter.shape, [*cuts.values()], [seats[r] for r in ranks])
+        submesh = mesh.mesh[tuple(slice(None) if axis in placements else at for axis, at in here)]
+        indices = {rank: index for index, rank in enumerate(submesh.flatten().tolist())}
+        template = mesh.get_group(min(placements))
+        ranks = ranks_of(template) if len(placements) == 1 else tuple(sorted(indices))
+        group = RankGroup(ranks, False, mesh.device_type, template)
+        return self._sharding(
+            group, parameter.shape, [*placements.values()], [indices[r] for r in ranks]
+        )
 
-    def _layout(
-        self, peers: Peers, shape: torch.Size, cuts: list[tuple[int, int, int]], seats: list[int]
-    ) -> Layout:
-        return Layout(self._peers.setdefault(peers, peers), _core.Sharding(shape, cuts, seats))
+    def _sharding(
+        self,
+        group: RankGroup,
+        shape: torch.Size,
+        placements: list[tuple[int, int, int]],
+        indices: list[int],
+    ) -> Sharding:
+        return Sharding(
+            self._rank_groups.setdefault(group, group), _core.Sharding(shape, placements, indices)
+        )

@@ -1,14 +1,16 @@
 """The AdamW side: PyTorch's fused kernel, on this optimizer's own groups and state."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from . import _core
-from ._tensors import owns_memory, squared_norm
-from ._work import Movement, Work
+from .. import _core, compat
+from .._bucket import Bucket, UpdateNorms
+from .._tensors import owns_memory, squared_norm
+from .protocol import Operation
 
 FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
 # Elements that are copied at a time. Multiples of any vector width, so that no rounding changes.
@@ -23,23 +25,36 @@ def is_fused(parameter: Tensor) -> bool:
     return parameter.device.type in FUSED_DEVICES and owns_memory(type(parameter))
 
 
-def step(work: Work, measure: bool) -> list[Movement]:
-    names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * work.options.amsgrad
-    columns = work.state("step"), work.weights, work.grads, *map(work.state, names)
+def prepare(bucket: Bucket, measure: bool) -> Operation:
+    # An irregular parameter has up to five tensors staged, and the unfused kernel makes three more.
+    elements = 8 * max((bucket.params[at].numel() for at in bucket.irregular), default=0)
+    if not is_fused(bucket.params[0]):
+        elements += 3 * max(map(Tensor.numel, bucket.params))
+    if copies := 2 * measure + bucket.has_masters:
+        most = _HOST_PIECE if bucket.on_host else _DEVICE_PIECE
+        elements += 2 * copies * min(most, sum(map(Tensor.numel, bucket.params)))
+    _ = bucket.lr  # It may be copied to the device.
+    scratch = elements * bucket.state_dtype.itemsize
+    return Operation(partial(_step, bucket, measure), scratch, bucket.device)
+
+
+def _step(bucket: Bucket, measure: bool) -> list[UpdateNorms]:
+    names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bucket.options.amsgrad
+    columns = bucket.state("step"), bucket.weights, bucket.grads, *map(bucket.state, names)
     rows = list(zip(*columns, strict=True))
-    movements: list[Movement] = []
-    for at in reversed(work.irregular):
+    norms: list[UpdateNorms] = []
+    for at in reversed(bucket.irregular):
         # The fused kernel walks all tensors in memory order, and is silently wrong if that differs.
         count, *tensors = rows.pop(at)
         weight, tensors[1] = tensors[0], tensors[1].resolve_neg()
         like = weight if _core.is_dense(weight.shape, weight.stride()) else weight.contiguous()
         staged = [_with_strides_of(like, tensor) for tensor in [like, *tensors[1:]]]
-        needs_cast = staged[1].dtype != work.state_dtype
-        movements += _update(work, [(count, *staged)], needs_cast, measure)
+        needs_cast = staged[1].dtype != bucket.state_dtype
+        norms += _update(bucket, [(count, *staged)], needs_cast, measure)
         for tensor, copy in zip(tensors, staged, strict=True):
             if copy is not tensor and tensor is not tensors[1]:
                 tensor.copy_(copy)
-    return movements + _update(work, rows, work.has_masters, measure)
+    return norms + _update(bucket, rows, bucket.has_masters, measure)
 
 
 def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:
@@ -48,44 +63,44 @@ def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)
 
 
-def _update(work: Work, rows: list[Row], needs_cast: bool, measure: bool) -> list[Movement]:
+def _update(bucket: Bucket, rows: list[Row], needs_cast: bool, measure: bool) -> list[UpdateNorms]:
     """Steps aligned rows. Where that needs copies, it works in pieces to bound them."""
-    movements = []
-    for chunk in _in_pieces(rows, work.on_host) if measure or needs_cast else [rows]:
+    norms = []
+    for chunk in _in_pieces(rows, bucket.on_host) if measure or needs_cast else [rows]:
         if not chunk:
             continue
         counts, weights, grads, *moments = map(list, zip(*chunk, strict=True))
         if needs_cast:
             grads, given = [torch.empty_like(weight) for weight in weights], grads
-            torch._foreach_copy_(grads, given)
-        before = list(torch._foreach_mul(weights, 1)) if measure else []
-        _run_kernel(work, counts, [weights, grads, *moments])
+            compat.copy_all(grads, given)
+        before = list(compat.foreach_mul(weights, 1)) if measure else []
+        _run_kernel(bucket, counts, [weights, grads, *moments])
         if measure:
             size = squared_norm(before)
-            torch._foreach_sub_(before, weights)
-            movements.append(Movement(squared_norm(before), size))
-    return movements
+            compat.foreach_sub_(before, weights)
+            norms.append(bucket.norms(squared_norm(before), size))
+    return norms
 
 
-def _run_kernel(work: Work, counts: list[Tensor], tensors: list[list[Tensor]]) -> None:
-    options, fused = work.options, is_fused(work.params[0])
+def _run_kernel(bucket: Bucket, counts: list[Tensor], tensors: list[list[Tensor]]) -> None:
+    options, fused = bucket.options, is_fused(bucket.params[0])
     weights, grads, first, second = tensors[:4]
     arguments = weights, grads, first, second, tensors[4] if options.amsgrad else [], counts
     settings = {
         "amsgrad": options.amsgrad,
         "beta1": options.betas[0],
         "beta2": options.betas[1],
-        # The fused kernel reads a rate on the device as float32, whatever the weights' type.
-        "lr": work.lr.float() if fused and isinstance(work.lr, Tensor) else work.lr,
+        # The fused kernel reads a tensor lr as float32, whatever the weights' type.
+        "lr": bucket.lr.float() if fused and isinstance(bucket.lr, Tensor) else bucket.lr,
         "weight_decay": options.weight_decay,
         "eps": options.eps,
         "maximize": options.maximize,
     }
-    if work.on_host:
+    if bucket.on_host:
         # What `adamw` does, but that makes a tensor of the number 1 for every count, and sorts the
         # tensors again: together several times the kernel's own time on small parameters.
-        torch._foreach_add_(counts, counts[0].new_ones(()), alpha=1)
-        torch._fused_adamw_(*arguments, **settings)
+        compat.foreach_add_(counts, counts[0].new_ones(()), alpha=1)
+        compat.fused_adamw_(*arguments, **settings)
     else:
         adamw(*arguments, fused=fused, foreach=False, **settings)
 

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import compat
+from .._dtensors import is_dtensor
 from .._groups import Group
-from .dtensors import is_dtensor
-from .layouts import Layout, Layouts, ranks_of
+from .shardings import Sharding, Shardings, ranks_of
 
 if TYPE_CHECKING:
     from .schedule import Schedule
@@ -27,7 +28,7 @@ def has_dtensors(groups: list[Group]) -> bool:
     return any(is_dtensor(p) for group in groups for p in group["params"])
 
 
-class Cluster:
+class DistributedContext:
     """A copy keeps the process group. A pickle cannot, and its replicas each do all the work."""
 
     def __init__(
@@ -45,13 +46,13 @@ class Cluster:
         self.process_group = process_group
         self._wrapper = wrapper
         self.schedules: dict[object, Schedule] = {}
-        self._layouts = Layouts(process_group)
+        self._shardings = Shardings(process_group)
         self._host_memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @classmethod
-    def of_model(cls, model: nn.Module) -> Cluster:
+    def of_model(cls, model: nn.Module) -> DistributedContext:
         """The ranks of a DDP wrapper, unless it leaves some trainable parameters to each rank."""
-        wrapper = getattr(model, "_orig_mod", model)  # Inside torch.compile's.
+        wrapper = compat.uncompiled(model)
         if not isinstance(wrapper, DistributedDataParallel):
             return cls(None)
         trained = (name for name, p in wrapper.module.named_parameters() if p.requires_grad)
@@ -59,15 +60,15 @@ class Cluster:
             return cls(None)
         return cls(wrapper.process_group, weakref.ref(wrapper))
 
-    def __deepcopy__(self, _: dict[int, Any]) -> Cluster:
-        return Cluster(self.process_group, self._wrapper)
+    def __deepcopy__(self, _: dict[int, Any]) -> DistributedContext:
+        return DistributedContext(self.process_group, self._wrapper)
 
-    def __reduce__(self) -> tuple[type[Cluster], tuple[None]]:
-        return Cluster, (None,)
+    def __reduce__(self) -> tuple[type[DistributedContext], tuple[None]]:
+        return DistributedContext, (None,)
 
     def takes_part(self, groups: list[Group]) -> bool:
         """Whether a step involves other ranks. Libraries swap parameters into live groups."""
-        if (wrapper := self._wrapper and self._wrapper()) and wrapper._join_config.enable:
+        if (wrapper := self._wrapper and self._wrapper()) and compat.is_joining(wrapper):
             return False  # Under join(), ranks that have run out of data no longer step.
         return is_running() and (self.process_group is not None or has_dtensors(groups))
 
@@ -75,11 +76,11 @@ class Cluster:
         """Whether other ranks have this parameter too, as far as the optimizer was told."""
         return self.process_group is not None or is_dtensor(parameter)
 
-    def layout(self, parameter: Tensor) -> Layout | None:
+    def sharding(self, parameter: Tensor) -> Sharding | None:
         """None if this rank steps the parameter alone."""
         if is_dtensor(parameter):
-            return self._layouts.of_dtensor(parameter)
-        return self._layouts.of_plain(parameter)
+            return self._shardings.of_dtensor(parameter)
+        return self._shardings.of_plain(parameter)
 
     def channels(self, groups: list[Group]) -> list[dist.ProcessGroup]:
         """Groups through which, one after another, news reaches all ranks that share anything."""

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .dtensors import is_dtensor, local
+from .._dtensors import is_dtensor, local
 
 
 def copy_state(target: Tensor, saved: Tensor) -> Tensor:

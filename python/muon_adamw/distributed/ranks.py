@@ -1,0 +1,97 @@
+"""The parts of the step pipeline that differ when several ranks take a step."""
+
+from collections import defaultdict
+from contextlib import AbstractContextManager
+
+import torch
+import torch.distributed as dist
+
+from .. import _core
+from .._bucket import Bucket, UpdateNorms
+from .._groups import Group
+from .._tensors import FLOATS, NAMES
+from ..backends import Backends
+from ..backends.protocol import Operation
+from ..step.ranks import Ranks, Vote
+from ..step.signals import DeferredSignals
+from . import shards
+from .agreement import Agreement
+from .context import DistributedContext
+from .exchange import Exchange
+from .shardings import RankGroup
+
+
+class ManyRanks(Ranks):
+    def __init__(self, context: DistributedContext, groups: list[Group], on_nonfinite: str) -> None:
+        self._context, self._groups = context, groups
+        self._agreement = Agreement(context, groups, on_nonfinite)
+
+    def raising_together(self, signals: DeferredSignals) -> AbstractContextManager[None]:
+        return self._agreement.raising_together(signals)
+
+    def localize(self, buckets: list[Bucket], signals: DeferredSignals) -> list[Bucket]:
+        for bucket in buckets:
+            shards.check_placements(bucket)
+        self._agreement.describe_step()
+        if misplaced := shards.find_misplaced(buckets):
+            # Redistributing is collective, so all ranks must get this far, and have room for it.
+            for bucket, at in misplaced:
+                torch.empty(bucket.grads[at].shape, dtype=torch.float64, device=bucket.device)
+            signals.defer()
+            self.agree(Vote([], False, False, 0.0), signals)
+            shards.place_gradients(misplaced)
+        return [part for bucket in buckets for part in shards.localize(bucket, self._context)]
+
+    def prepare(self, buckets: list[Bucket], backends: Backends, measure: bool) -> list[Operation]:
+        alone: list[Bucket] = []
+        shared: dict[tuple[RankGroup, torch.dtype, object], list[Bucket]] = defaultdict(list)
+        for bucket in buckets:
+            sharding = self._context.sharding(bucket.originals[0])
+            if sharding is None or bucket.options.algorithm != "muon":
+                alone.append(bucket)
+            else:
+                update = FLOATS[_core.update_dtype(bucket.options, NAMES[bucket.state_dtype])]
+                shared[sharding.ranks, update, (bucket.state_dtype, bucket.device)].append(bucket)
+        exchanges = [
+            Exchange(self._context, ranks, members, update)
+            for (ranks, update, _), members in shared.items()
+        ]
+        self._context.schedules = {each.key: each.schedule for each in exchanges}
+        sizes: dict[torch.device, int] = defaultdict(int)
+        for exchange in exchanges:
+            alone += exchange.local_buckets()
+            sizes[exchange.device] = max(sizes[exchange.device], exchange.scratch.bytes)
+        memory = {device: self._context.memory(size, device) for device, size in sizes.items()}
+        operations = super().prepare(alone, backends, measure)
+        for exchange in exchanges:
+            operations += exchange.prepare(memory[exchange.device], backends, measure)
+        return operations
+
+    def agree(self, vote: Vote, signals: DeferredSignals) -> Vote:
+        return self._agreement.agree(vote, signals)
+
+    def sum_norms(self, measured: list[UpdateNorms]) -> list[UpdateNorms]:
+        """Adds up the shards. Replicas have each measured everything."""
+
+        def sharing(parameter: torch.Tensor | None) -> RankGroup | None:
+            sharding = None if parameter is None else self._context.sharding(parameter)
+            return None if sharding is None or sharding.ranks.are_replicas else sharding.ranks
+
+        members = (p for group in self._groups for p in group["params"])
+        # In the same order on all ranks.
+        sums = {
+            ranks: [[0.0, 0.0] for _ in self._groups]
+            for ranks in dict.fromkeys(map(sharing, members))
+        }
+        for index, member, *norms in measured:
+            terms = zip(sums[sharing(member)][index], norms, strict=True)
+            sums[sharing(member)][index] = [total + float(term) for total, term in terms]
+        summed = []
+        for ranks, rows in sums.items():
+            if ranks is not None:
+                device = ranks.device(torch.device("cpu"))
+                totals = torch.tensor(rows, dtype=torch.float64, device=device)
+                dist.all_reduce(totals, group=ranks.group)
+                rows = totals.tolist()
+            summed += [UpdateNorms(index, None, *row) for index, row in enumerate(rows)]
+        return summed
