@@ -21,6 +21,7 @@ lint: $(VENV)/test.done
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports
 
 benchmark: $(VENV)/benchmark.done build
 	$(BIN)/python -m benchmarks.step $(ARGS)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from torch.overrides import TorchFunctionMode
 
 from muon_adamw import _core
-from muon_adamw.backends import operations
+from muon_adamw.backends import programs
 
 settings.register_profile(
     "seeded",
@@ -81,6 +81,6 @@ def route(request, monkeypatch):
     elif request.param.startswith("torch-"):
         yield Route("torch", request.param.removeprefix("torch-"))
     else:
-        monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"})
+        monkeypatch.setattr(programs, "FAST_FLOAT16_DEVICES", {"cpu"})
         with Float32Sums():
             yield Route("torch", "cpu")

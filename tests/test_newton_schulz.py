@@ -4,7 +4,7 @@ from reference import by_svd, error, plain_loop
 from runs import update_of
 
 from muon_adamw import zeropower_via_newton_schulz as zeropower
-from muon_adamw.backends import operations
+from muon_adamw.backends import programs
 
 TOLERANCES = {torch.bfloat16: 0.01, torch.float16: 5e-3, torch.float32: 2e-5, torch.float64: 1e-12}
 
@@ -84,7 +84,7 @@ def default_precision():
 @pytest.mark.usefixtures("default_precision")
 def test_suspending_tf32_keeps_pytorchs_two_settings_in_agreement():
     torch.set_float32_matmul_precision("high")
-    with operations._true_float32("cuda"):
+    with programs._true_float32("cuda"):
         assert not torch.backends.cuda.matmul.allow_tf32
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cuda.matmul.allow_tf32
@@ -102,7 +102,7 @@ def test_matmul_precision_still_follows_the_global_setting_afterwards():
 
 
 def test_the_gpu_recipe_runs_in_real_float16(monkeypatch):
-    monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"})
+    monkeypatch.setattr(programs, "FAST_FLOAT16_DEVICES", {"cpu"})
     matrix = torch.randn(3, 12, 40)
     assert 1e-4 < error(update_of(matrix, ns_backend="torch"), by_svd(matrix)) < 0.01
 

@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from muon_adamw import MuonAdamW, _bucket, _tensors, compat
 from muon_adamw import zeropower_via_newton_schulz as zeropower
 from muon_adamw.backends import adamw as adamw_side
-from muon_adamw.backends import operations, pytorch
+from muon_adamw.backends import programs, pytorch
 from muon_adamw.step import nonfinite
 
 
@@ -53,7 +53,7 @@ def as_on_a_gpu(monkeypatch):
     """Takes every path that tensors outside the host's memory take."""
     for module in (_bucket, _tensors):
         monkeypatch.setattr(module, "on_host", lambda _: False)
-    monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu", "cuda", "mps", "xpu", "meta"})
+    monkeypatch.setattr(programs, "FAST_FLOAT16_DEVICES", {"cpu", "cuda", "mps", "xpu", "meta"})
 
 
 def recorded_step(groups, **options):
@@ -150,7 +150,7 @@ def test_fused_adamw_gets_a_rate_on_the_device_as_float32(monkeypatch):
     ids=str,
 )
 def test_scratch_stays_within_the_limit(monkeypatch, shape, options, fast_float16):
-    monkeypatch.setattr(operations, "FAST_FLOAT16_DEVICES", {"cpu"} if fast_float16 else set())
+    monkeypatch.setattr(programs, "FAST_FLOAT16_DEVICES", {"cpu"} if fast_float16 else set())
     params, limit = [parameter(*shape) for _ in range(40)], 100_000
     assert (
         limit / 4
@@ -186,7 +186,7 @@ def graphs(monkeypatch):
         return real(function, backend=lambda graph, _: made.append(graph) or graph, **settings)
 
     monkeypatch.setattr(torch, "compile", traced)
-    monkeypatch.setattr(operations, "_compiled", {})
+    monkeypatch.setattr(programs, "_compiled", {})
     monkeypatch.setattr(pytorch, "_warmed_up", set())
     return made
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _core
 from ._tensors import NAMES, on_host, storage_fault
-from .backends import Backends, operations
+from .backends import Backends, programs
 
 _MOST_BYTES_KEPT = 1 << 28
 _per_thread = threading.local()
@@ -23,7 +23,7 @@ def _orthogonalize(
     if backends.choose(options, matrix).name != "native" or compiled:
         if on_host(matrix):  # PyTorch trusts a tensor to fit its storage.
             _core.Tensors([matrix], "data", lambda _: "matrix")
-        return operations.orthogonalize(matrix, options, compiled).to(dtype)
+        return programs.orthogonalize(matrix, options, compiled).to(dtype)
     result = torch.empty_like(matrix, dtype=dtype)
     backends.native.prepare_orthogonalize(options, [matrix], [result], [{}]).run()
     _per_thread.backends = backends.native.cpu.scratch_bytes <= _MOST_BYTES_KEPT and backends

@@ -10,7 +10,7 @@ from .. import _core, compat
 from .._bucket import Bucket, UpdateNorms
 from .._state import State
 from .._tensors import NAMES
-from . import adamw, muon_rules, operations
+from . import adamw, muon_rules, programs
 from .protocol import Operation
 
 COMPILED_DEVICES = {"cuda"}
@@ -60,7 +60,7 @@ class TorchBackend:
         return muon_rules.update_weights(bucket, weights, stack, measure)
 
     def _iterate(self, matrices: Tensor, options: _core.Options, per_parameter: int) -> Tensor:
-        return operations.orthogonalize(matrices, options, _is_compiled(options, matrices))
+        return programs.orthogonalize(matrices, options, _is_compiled(options, matrices))
 
     def _warm_up(self, options: _core.Options, like: Tensor, count: int) -> None:
         """Compiles now, so that a failure to compile leaves the step untaken."""
@@ -128,7 +128,7 @@ def _is_compiled(options: _core.Options, like: Tensor) -> bool:
 
 
 def _scratch_bytes(options: _core.Options, shape: torch.Size, state: Tensor) -> int:
-    working = operations.working_dtype(options, state.device)
+    working = programs.working_dtype(options, state.device)
     return options.scratch_bytes(shape, NAMES[state.dtype], working)
 
 
