@@ -32,8 +32,16 @@ impl Patch {
     }
 }
 
-/// Room for the buffers and the offsets of `N` cursors.
-pub(super) type Staging<S, const N: usize> = MaybeUninit<[([S; MAX_WIDTH], [usize; MAX_WIDTH]); N]>;
+/// Stack memory for the buffer and the offsets of a cursor.
+type Room<S> = ([MaybeUninit<S>; MAX_WIDTH], [MaybeUninit<usize>; MAX_WIDTH]);
+pub(super) type Staging<S, const N: usize> = MaybeUninit<[Room<S>; N]>;
+
+#[inline(always)]
+fn zeroed<T: bytemuck::Pod>(room: &mut [MaybeUninit<T>], count: usize) -> &mut [T] {
+    room[..count].fill(MaybeUninit::zeroed());
+    // SAFETY: that many are now zeros, which are valid values.
+    unsafe { from_raw_parts_mut(room.as_mut_ptr().cast(), count) }
+}
 
 /// Gives rows as numbers of type `S`.
 pub(super) struct Cursor<'a, S> {
@@ -57,32 +65,27 @@ impl<'a, S: Element> Cursor<'a, S> {
         patch: &'a Patch,
         room: &'a mut Staging<S, N>,
     ) -> [Self; N] {
-        let (columns, width) = (&patch.columns, patch.columns.len());
         let room = room.as_mut_ptr();
-        std::array::from_fn(|at| {
-            let matrix = matrices[at];
-            let offset_count = if matrix.strides[1] == Some(1) { 0 } else { width };
-            let buffer_len = if offset_count == 0 && matrix.dtype == S::DTYPE { 0 } else { width };
-            assert!(buffer_len <= MAX_WIDTH);
-            // SAFETY: each cursor takes its own two arrays, which have room for `width` zeros.
-            let (buffer, offsets) = unsafe {
-                let room = &raw mut (*room)[at];
-                let (buffer, offsets) = ((&raw mut (*room).0).cast(), (&raw mut (*room).1).cast());
-                if buffer_len > 0 {
-                    std::ptr::write_bytes(buffer, 0, buffer_len);
-                    std::ptr::write_bytes(offsets, 0, offset_count);
-                }
-                (from_raw_parts_mut(buffer, buffer_len), from_raw_parts_mut(offsets, offset_count))
-            };
-            let ld = if patch.flattened.is_some() { Some(width) } else { matrix.strides[0] };
-            let has_gaps = patch.flattened.is_none() && ld > Some(width);
-            let prefetches = has_gaps && width <= SHORT_ROW && matrix.source.is_some();
-            let mut cursor = Self { matrix, columns, ld, prefetches, start: 0, offsets, buffer };
-            if offset_count > 0 {
-                cursor.find_offsets(0);
-            }
-            cursor
-        })
+        std::array::from_fn(
+            #[inline(always)]
+            // SAFETY: each cursor takes its own room, which needs no initial value.
+            |at| Self::new(matrices[at], patch, unsafe { &mut (*room)[at] }),
+        )
+    }
+
+    #[inline(always)]
+    fn new(matrix: &'a Strided<'a>, patch: &'a Patch, room: &'a mut Room<S>) -> Self {
+        let (columns, width) = (&patch.columns, patch.columns.len());
+        let offsets = zeroed(&mut room.1, if matrix.strides[1] == Some(1) { 0 } else { width });
+        let is_in_place = offsets.is_empty() && matrix.dtype == S::DTYPE;
+        let buffer = zeroed(&mut room.0, if is_in_place { 0 } else { width });
+        let ld = if patch.flattened.is_some() { Some(width) } else { matrix.strides[0] };
+        let prefetches = ld > Some(width) && width <= SHORT_ROW && matrix.source.is_some();
+        let mut cursor = Self { matrix, columns, ld, prefetches, start: 0, offsets, buffer };
+        if !cursor.offsets.is_empty() {
+            cursor.find_offsets(0);
+        }
+        cursor
     }
 
     fn find_offsets(&mut self, row: usize) {

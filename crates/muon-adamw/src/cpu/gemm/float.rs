@@ -115,6 +115,7 @@ fn copy<T: Real>(mut target: MatMut<'_, T>, source: MatRef<'_, T>) {
 }
 
 /// Writes or adds `factor`·`source` to `target`.
+#[inline(always)]
 fn scale_into<T: Real>(target: MatMut<'_, T>, accumulate: Accum, source: MatRef<'_, T>, factor: T) {
     let pairs = faer::zip!(target, source);
     match accumulate {
@@ -124,6 +125,7 @@ fn scale_into<T: Real>(target: MatMut<'_, T>, accumulate: Accum, source: MatRef<
 }
 
 /// `output` ← α·`left`·`right` + β·`left` + δ·`right` + γ·I, from the lower triangle.
+#[inline(always)]
 fn symmetric_product<T: Real>(
     output: &mut Workspace<'_, T>,
     [left, right]: [MatRef<'_, T>; 2],

@@ -128,7 +128,7 @@ impl<'a> Workers<'a> {
 
     /// Calls `work` with a team, which is the leader alone before and after.
     pub(super) fn lead(&self, team: &mut Mutex<PerThread<usize>>, work: impl FnOnce(Team<'_>)) {
-        work(Team { workers: self, indices: team, max_size: usize::MAX });
+        work(Team { workers: self, indices: team, max_size: self.queues.len() });
         let team = team.get_mut().unwrap_or_else(PoisonError::into_inner);
         if team.len() > 1 {
             self.change_idle(|idle| idle.extend(team.drain(1..).rev()));
@@ -158,10 +158,16 @@ impl Team<'_> {
 
     /// Takes on idle workers for this many tasks, within a fair share of all, and returns how many
     /// threads would run the tasks.
+    #[inline(always)]
     pub fn grow(self, tasks: usize) -> usize {
-        let workers = self.workers;
-        let wanted @ 2.. = self.max_size.min(tasks).min(workers.queues.len()) else { return 1 };
-        let mut team = lock(self.indices);
+        match self.max_size.min(tasks) {
+            ..=1 => 1,
+            wanted => self.grow_to(wanted),
+        }
+    }
+
+    fn grow_to(self, wanted: usize) -> usize {
+        let (workers, mut team) = (self.workers, lock(self.indices));
         if team.len() < wanted && workers.idle_count.load(Relaxed) > 0 {
             let fair = workers.queues.len().div_ceil(workers.leaders.load(Relaxed).max(1));
             if let more @ 1.. = wanted.min(fair).saturating_sub(team.len()) {
@@ -172,6 +178,7 @@ impl Team<'_> {
     }
 
     /// Calls `task` once for each index below `count`, in any order and on any threads.
+    #[inline(always)]
     pub fn for_each(self, count: usize, task: impl Fn(usize) + Sync) {
         for index in 0..count {
             let size = self.grow(count - index);

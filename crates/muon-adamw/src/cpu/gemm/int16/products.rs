@@ -49,7 +49,8 @@ pub(super) fn orthogonalize<'a, V: Vector>(
     let lines = Buffer::carve(&mut scratch, packed_x_lines(count, length));
     let by_rows = Packed { lines, rows: count, depth: length };
     let by_columns = Packed { lines, rows: length, depth: count };
-    let slots = std::array::from_fn(|_| Symmetric::carve(&mut scratch, side));
+    let mut slot = || Symmetric::carve(&mut scratch, side);
+    let slots = [slot(), slot(), slot()];
     let mut engine =
         Int16 { v, x: Buffer::new(x.data), ld, is_wide, by_rows, by_columns, slots, team };
     iteration.advance(&mut engine, Precision::Sixteen);

@@ -29,6 +29,7 @@ impl<'a> Symmetric<'a> {
             + bytes_for::<Line>(Packed::lines_for(side, side))
     }
 
+    #[inline(always)]
     pub(super) fn carve(scratch: &mut &'a mut [u8], side: usize) -> Self {
         let panels = side.div_ceil(PANEL);
         Self {
