@@ -49,7 +49,10 @@ pub(super) struct Cursor<'a, S> {
     columns: &'a Range<usize>,
     /// The leading dimension, if it is constant.
     ld: Option<usize>,
-    prefetches: bool,
+    /// Row 0 and the leading dimension, if those alone lead to each row. Short rows gain from it.
+    direct: Option<(*mut S, usize)>,
+    /// How many elements of a later row to prefetch.
+    prefetched: usize,
     /// The offset of the current row.
     start: usize,
     /// Of each column from `start`, wrapped around if it lies before it. Empty if contiguous.
@@ -80,8 +83,12 @@ impl<'a, S: Element> Cursor<'a, S> {
         let is_in_place = offsets.is_empty() && matrix.dtype == S::DTYPE;
         let buffer = zeroed(&mut room.0, if is_in_place { 0 } else { width });
         let ld = if patch.flattened.is_some() { Some(width) } else { matrix.strides[0] };
-        let prefetches = ld > Some(width) && width <= SHORT_ROW && matrix.source.is_some();
-        let mut cursor = Self { matrix, columns, ld, prefetches, start: 0, offsets, buffer };
+        let first = matrix.data.cast::<S>().wrapping_add(matrix.origin + columns.start);
+        let direct = ld.filter(|_| is_in_place).map(|ld| (first, ld));
+        let has_gaps = ld > Some(width) && matrix.source.is_some();
+        let prefetched = if has_gaps && width <= SHORT_ROW { width } else { 0 };
+        let mut cursor =
+            Self { matrix, columns, ld, direct, prefetched, start: 0, offsets, buffer };
         if !cursor.offsets.is_empty() {
             cursor.find_offsets(0);
         }
@@ -101,6 +108,10 @@ impl<'a, S: Element> Cursor<'a, S> {
     /// The row must be one of the patch's, with this width. Nothing else may write to it.
     #[inline(always)]
     pub(super) unsafe fn load(&mut self, row: usize, width: usize) -> *mut S {
+        if let Some((first, ld)) = self.direct {
+            prefetch(first.wrapping_add((row + ROWS_AHEAD) * ld), self.prefetched);
+            return first.wrapping_add(row * ld);
+        }
         let matrix = self.matrix;
         self.start = self.ld.map_or_else(|| matrix.offset(row, 0), |ld| matrix.origin + row * ld);
         if self.buffer.is_empty() {
@@ -132,9 +143,7 @@ impl<'a, S: Element> Cursor<'a, S> {
     #[inline(always)]
     fn pointer<E>(&self, skipped: usize) -> *mut E {
         let pointer = self.matrix.data.cast::<E>().wrapping_add(self.start + skipped);
-        if let (true, Some(ld)) = (self.prefetches, self.ld) {
-            prefetch(pointer.wrapping_add(ROWS_AHEAD * ld), self.columns.len());
-        }
+        prefetch(pointer.wrapping_add(ROWS_AHEAD * self.ld.unwrap_or(0)), self.prefetched);
         pointer
     }
 
