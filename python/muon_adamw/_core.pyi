@@ -8,11 +8,14 @@ FORMAT_KEY: str
 FORMAT_VERSION: int
 MOMENTUM: str
 ROW_MOMENT: str
+GRAFT: str  # a row for each matrix: second moment, its updates, weight of the momentum sum
+GRADIENT_MEAN_SQUARE: str  # no state: what the graft needs beside finished directions
 MASTER: str
 STATE_NAMES: list[str]  # every entry that any options can ask for
 COUNTERS: list[str]
 MOST_SKIPS_IN_A_ROW: int
 NORMUON_EPS: float
+GRAFT_FACTOR: float
 
 @final
 class Geometry:
@@ -27,9 +30,10 @@ class StateEntry:
     name: str
     shape: list[int]
     dtype: str
-    initial: Literal["zeros", "parameter"]
-    # A "per_row" entry is whole on every rank, and each matrix's owner updates its rows.
-    sharding: Literal["like_parameter", "replicated", "per_row"]
+    # "graft" is zeros, but for a last column of 1 / (1 - momentum) where momentum exists already.
+    initial: Literal["zeros", "parameter", "graft"]
+    # "per_row" and "per_matrix" are whole on every rank, and each matrix's owner updates its part.
+    sharding: Literal["like_parameter", "replicated", "per_row", "per_matrix"]
     essential: bool  # whether every saved state has it
 
 @final
@@ -42,6 +46,7 @@ class Options:
     def defaults() -> list[tuple[str, Any]]: ...
     @staticmethod
     def mistaken_name(key: str) -> str | None: ...
+    def norm_eps(self) -> float: ...
     def gradient_limit(self, parameter: str) -> float: ...
     def state_schema(self, shape: Sequence[int], dtype_name: str) -> list[StateEntry]: ...
     def geometry(self, shape: Sequence[int]) -> Geometry: ...

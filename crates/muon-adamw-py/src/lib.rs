@@ -52,10 +52,13 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("FORMAT_VERSION", muon_adamw::checkpoint::FORMAT_VERSION)?;
     module.add("MOMENTUM", state::MOMENTUM)?;
     module.add("ROW_MOMENT", state::ROW_MOMENT)?;
+    module.add("GRAFT", state::GRAFT)?;
+    module.add("GRADIENT_MEAN_SQUARE", state::GRADIENT_MEAN_SQUARE)?;
     module.add("MASTER", state::MASTER)?;
     module.add("STATE_NAMES", state::names().collect::<Vec<_>>())?;
     module.add("COUNTERS", state::COUNTERS)?;
     module.add("MOST_SKIPS_IN_A_ROW", state::MOST_SKIPS_IN_A_ROW)?;
     module.add("NORMUON_EPS", muon_adamw::cpu::NORMUON_EPS)?;
+    module.add("GRAFT_FACTOR", muon_adamw::cpu::GRAFT_FACTOR)?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

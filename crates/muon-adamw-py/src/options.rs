@@ -51,6 +51,10 @@ impl PyOptions {
         options::mistaken_name(key)
     }
 
+    fn norm_eps(&self) -> f64 {
+        self.0.norm_eps()
+    }
+
     fn gradient_limit(&self, parameter: &str) -> PyResult<f64> {
         Ok(self.0.gradient_limit(dtype(parameter)?))
     }

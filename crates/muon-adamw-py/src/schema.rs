@@ -18,11 +18,13 @@ impl From<Entry> for StateEntry {
         let initial = match initial {
             Initial::Zeros => "zeros",
             Initial::Parameter => "parameter",
+            Initial::Graft => "graft",
         };
         let sharding = match sharding {
             Placement::LikeParameter => "like_parameter",
             Placement::Replicated => "replicated",
             Placement::PerRow => "per_row",
+            Placement::PerMatrix => "per_matrix",
         };
         Self { name, shape: shape.to_vec(), dtype: dtype.name(), initial, sharding, essential }
     }

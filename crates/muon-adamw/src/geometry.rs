@@ -142,6 +142,11 @@ impl Geometry {
         self.count * self.repeats * self.period
     }
 
+    /// The number of independent matrices.
+    pub fn matrix_count(&self) -> usize {
+        self.count * self.parts.len()
+    }
+
     /// Every independent matrix, in the order of their first rows.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + '_ {
         (0..self.count).flat_map(move |index| {

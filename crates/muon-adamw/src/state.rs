@@ -13,6 +13,11 @@ use crate::options::{Algorithm, Dtype, Options};
 pub const MOMENTUM: &str = "momentum_buffer";
 /// NorMuon's mean square of each row, over all matrices of the parameter.
 pub const ROW_MOMENT: &str = "row_second_moment";
+/// The graft's row for each matrix: the second moment v, the number t of its updates, and the
+/// weight w of the momentum sum.
+pub const GRAFT: &str = "graft_statistics";
+/// No state, but given with it where the gradient is not at hand: each matrix's mean(G²).
+pub const GRADIENT_MEAN_SQUARE: &str = "gradient_mean_square";
 /// How many steps AdamW has taken on the parameter.
 pub const STEP: &str = "step";
 /// AdamW's two moments, and the largest second moment of `amsgrad`.
@@ -52,6 +57,8 @@ pub enum Initial {
     Zeros,
     /// A copy of the parameter.
     Parameter,
+    /// Zeros, but for a last column of 1 / (1 − μ) if the parameter has momentum already.
+    Graft,
 }
 
 /// How an [`Entry`] is spread over the ranks.
@@ -64,10 +71,18 @@ pub enum Placement {
     /// It has an element for each row of the parameter's matrices. Every rank holds all of it, and
     /// the rank that orthogonalises a matrix updates that matrix's rows.
     PerRow,
+    /// As [`Self::PerRow`], with a row for each matrix, in the order of [`Geometry::matrices`].
+    PerMatrix,
 }
 
-/// Every entry that exists, and whether this parameter has it. `rows` is 0 on the AdamW side.
-fn entries(options: &Options, shape: &[usize], dtype: Dtype, rows: usize) -> [(bool, Entry); 7] {
+/// Every entry that exists, and whether this parameter has it. The AdamW side has no geometry.
+fn entries(
+    options: &Options,
+    shape: &[usize],
+    dtype: Dtype,
+    geometry: Option<&Geometry>,
+) -> impl Iterator<Item = (bool, Entry)> + use<> {
+    let (rows, matrices) = geometry.map_or((0, 0), |it| (it.total_rows(), it.matrix_count()));
     let (muon, [first, second, largest]) = (options.algorithm == Algorithm::Muon, ADAMW_MOMENTS);
     let moment = |name| Entry {
         name,
@@ -80,11 +95,18 @@ fn entries(options: &Options, shape: &[usize], dtype: Dtype, rows: usize) -> [(b
     let optional = |name| Entry { essential: false, ..moment(name) };
     let row_moment =
         Entry { shape: smallvec![rows], sharding: Placement::PerRow, ..optional(ROW_MOMENT) };
+    let graft = Entry {
+        shape: smallvec![matrices, 3],
+        initial: Initial::Graft,
+        sharding: Placement::PerMatrix,
+        ..optional(GRAFT)
+    };
     let scalar =
         |name| Entry { shape: smallvec![], sharding: Placement::Replicated, ..moment(name) };
     [
         (muon, moment(MOMENTUM)),
         (muon && options.normuon_beta2.is_some(), row_moment),
+        (options.grafts(), graft),
         // PyTorch's fused kernel takes the step count in no other type.
         (!muon, Entry { dtype: Dtype::Float32, ..scalar(STEP) }),
         (!muon, moment(first)),
@@ -92,21 +114,19 @@ fn entries(options: &Options, shape: &[usize], dtype: Dtype, rows: usize) -> [(b
         (!muon && options.amsgrad, optional(largest)),
         (dtype != dtype.widened(), Entry { initial: Initial::Parameter, ..optional(MASTER) }),
     ]
+    .into_iter()
 }
 
 /// The name of every entry that any options can ask for. A step drops those that its [`schema`]
 /// lacks, so an option that is turned off loses its state, and starts afresh if it is turned on.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    entries(&Options::default(), &[], Dtype::Float32, 0).into_iter().map(|(_, entry)| entry.name)
+    entries(&Options::default(), &[], Dtype::Float32, None).map(|(_, entry)| entry.name)
 }
 
 /// The state of a parameter of this shape and type. It is an error if Muon cannot take the shape.
 pub fn schema(options: &Options, shape: &[usize], dtype: Dtype) -> Result<Vec<Entry>> {
-    let rows = match options.algorithm {
-        Algorithm::Muon => Geometry::new(shape, options)?.total_rows(),
-        Algorithm::AdamW => 0,
-    };
-    let all = entries(options, shape, dtype, rows).into_iter();
+    let geometry = (options.algorithm == Algorithm::Muon).then(|| Geometry::new(shape, options));
+    let all = entries(options, shape, dtype, geometry.transpose()?.as_ref());
     Ok(all.filter_map(|(is_used, entry)| is_used.then_some(entry)).collect())
 }
 

@@ -11,6 +11,9 @@ use super::iteration;
 use crate::types::OrCandle;
 
 pub(super) fn step(options: &Options, batch: &mut [Operands]) -> Result<()> {
+    if options.grafts() {
+        candle_core::bail!("candle's operations have no 'graft_adamw' yet");
+    }
     let directions = batch.iter_mut().map(|each| accumulate(options, each));
     let directions = Tensor::stack(&directions.collect::<Result<Vec<_>>>()?, 0)?;
     let updates = orthogonalize(options, directions, batch)?;

@@ -66,6 +66,8 @@ choice! {
         Original = "original",
         /// √(rows / columns).
         Spectral = "spectral",
+        /// None for the shape: each matrix gets about the descent that AdamW would make on it.
+        GraftAdamW = "graft_adamw",
         /// No scaling.
         None = "none",
     }
@@ -79,7 +81,7 @@ impl LrScale {
             Self::MatchRmsAdamW => 0.2 * (rows.max(columns) as f64).sqrt(),
             Self::Original => aspect.max(1.0).sqrt(),
             Self::Spectral => aspect.sqrt(),
-            Self::None => 1.0,
+            Self::GraftAdamW | Self::None => 1.0,
         }
     }
 }

@@ -86,7 +86,7 @@ options! {
     nesterov: bool = true, FLAG, any;
     /// Muon: the scale for a matrix's shape.
     lr_scale: LrScale = LrScale::MatchRmsAdamW,
-        "'match_rms_adamw', 'original', 'spectral' or 'none'", any;
+        "'match_rms_adamw', 'original', 'spectral', 'graft_adamw' or 'none'", any;
     /// Muon: β₂ of NorMuon's row normalisation (Li et al.), or `None` for none.
     normuon_beta2: Option<f64> = None, "a number in [0, 1), or None",
         |beta| beta.iter().all(fraction);
@@ -121,9 +121,9 @@ options! {
     ns_batch_size: Option<usize> = None, LIMIT, |limit| *limit != Some(0);
     /// The most scratch bytes in flight. One parameter always fits.
     ns_batch_max_bytes: Option<usize> = None, LIMIT, |limit| *limit != Some(0);
-    /// AdamW: the decay rates of its two moments.
+    /// AdamW: the decay rates of its two moments. The graft uses the second.
     betas: [f64; 2] = [0.9, 0.95], "two numbers in [0, 1)", |betas| betas.iter().all(fraction);
-    /// AdamW: added to the root of the second moment.
+    /// AdamW and the graft: added to the root of the second moment.
     eps: f64 = 1e-8, NOT_NEGATIVE, not_negative;
     /// AdamW: divide by the largest second moment so far.
     amsgrad: bool = false, FLAG, any;
@@ -176,13 +176,26 @@ impl Options {
         if faults.is_empty() { Ok(()) } else { Err(Error::Options(faults)) }
     }
 
+    /// Whether Muon takes the size of its steps from AdamW.
+    pub fn grafts(&self) -> bool {
+        self.algorithm == Algorithm::Muon && self.lr_scale == LrScale::GraftAdamW
+    }
+
+    /// What Newton-Schulz adds to the norm. The graft damps small gradients by `eps` alone.
+    pub fn norm_eps(&self) -> f64 {
+        if self.grafts() { 0.0 } else { self.ns_eps }
+    }
+
     /// The largest gradient entry that cannot overflow the state of a parameter of this type.
     pub fn gradient_limit(&self, parameter: Dtype) -> f64 {
         let largest = if parameter == Dtype::Float64 { f64::MAX } else { f64::from(f32::MAX) };
+        // Summed momentum tends to G / (1 − μ). Half of the range is left for rounding.
+        let summed = largest * (1.0 - self.momentum) / 2.0;
+        let squared = largest.sqrt() * (1.0 - f64::from(f32::EPSILON));
         match self.algorithm {
-            // Summed momentum tends to G / (1 − μ). Half of the range is left for rounding.
-            Algorithm::Muon => largest * (1.0 - self.momentum) / 2.0,
-            Algorithm::AdamW => largest.sqrt() * (1.0 - f64::from(f32::EPSILON)),
+            Algorithm::Muon if self.grafts() => summed.min(squared),
+            Algorithm::Muon => summed,
+            Algorithm::AdamW => squared,
         }
     }
 }

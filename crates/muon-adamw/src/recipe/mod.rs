@@ -191,7 +191,7 @@ impl Recipe {
         };
         Self {
             norm_margin: options.ns_coefficients.norm_margin(),
-            eps: options.ns_eps,
+            eps: options.norm_eps(),
             runs: scheduled.into_iter().map(run).collect(),
             shortcut,
         }

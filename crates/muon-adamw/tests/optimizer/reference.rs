@@ -119,7 +119,7 @@ impl Reference {
                     LrScale::MatchRmsAdamW => 0.2 * rows.max(columns).sqrt(),
                     LrScale::Original => (rows / columns).max(1.0).sqrt(),
                     LrScale::Spectral => (rows / columns).sqrt(),
-                    LrScale::None => 1.0,
+                    LrScale::GraftAdamW | LrScale::None => 1.0,
                 };
             let entries = indices.iter().flatten().zip(x.iter().flatten());
             entries.for_each(|(&at, value)| update[at] = scale * value);

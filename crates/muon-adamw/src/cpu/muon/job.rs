@@ -75,6 +75,9 @@ impl<'a> MuonJob<'a> {
         let shape = output.layout().shape();
         let geometry = Geometry::new(&shape, options)?;
         input.expect("gradient", &shape, Dtype::ALL)?;
+        if options.grafts() {
+            return Err(Error::Tensor("the native back end has no 'graft_adamw' yet".into()));
+        }
         if row_moment.is_some() != options.normuon_beta2.is_some() {
             let name = state::ROW_MOMENT;
             return Err(Error::Tensor(format!(

@@ -1,5 +1,6 @@
 //! Muon's step: momentum, Newton-Schulz and the update, one matrix at a time.
 
+mod graft;
 mod job;
 mod momentum;
 mod normuon;
@@ -7,6 +8,7 @@ mod plan;
 mod schedule;
 mod update;
 
+pub use graft::GRAFT_FACTOR;
 pub use job::MuonJob;
 pub(super) use momentum::Momentum;
 pub use normuon::NORMUON_EPS;

@@ -28,7 +28,7 @@ pub(super) fn load<T: Real>(
         amax.get()
     };
     let amax = pass(None);
-    let octaves = amax.max(options.ns_eps).log2();
+    let octaves = amax.max(options.norm_eps()).log2();
     if amax == f64::INFINITY {
         None
     } else if amax == 0.0 || octaves.abs() <= SAFE_OCTAVES {

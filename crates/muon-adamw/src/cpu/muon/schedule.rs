@@ -110,7 +110,7 @@ fn list_matrices(
     jobs: &[MuonJob<'_>],
     kernel: Option<Kernel>,
 ) -> Result<(Vec<MatrixPlan>, Vec<Entry>)> {
-    let count = jobs.iter().map(|job| job.geometry.count * job.geometry.parts.len()).sum();
+    let count = jobs.iter().map(|job| job.geometry.matrix_count()).sum();
     let (mut plans, mut entries) = (Vec::new(), memory::with_capacity(count)?);
     let (mut known, mut previous) = (HashMap::new(), None);
     for (index, job) in jobs.iter().enumerate() {
