@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muon_adamw import Grid
-from muon_adamw.tools.comparison.chart import Axis
 from muon_adamw.tools.comparison.run import Point, Run
 from muon_adamw.tools.comparison.summary import summarise
 from muon_adamw.tools.comparison.sweep import Trial, best_trial, needed_trial, tune
@@ -111,14 +110,3 @@ def test_the_verdict_admits_a_busy_machine_and_unfinished_tuning():
     verdict = summarise(runs, None, ["AdamW"]).verdict
     assert "times are unreliable" in verdict
     assert "Tuning stopped before AdamW's best trial" in verdict
-
-
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(
-    st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), max_size=4), st.booleans()
-)
-def test_any_finite_values_land_on_a_charts_axis(values, log):
-    values = [value for value in values if value > 0 or not log]
-    axis = Axis(values, 0, 100, log)
-    assert 2 <= len(axis.ticks) <= 10
-    assert all(0 <= axis.pixel(value) <= 100 for value in values)

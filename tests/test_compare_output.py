@@ -3,9 +3,11 @@
 import itertools
 import json
 import random
+import re
 import shutil
 import sys
 import threading
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -18,6 +20,7 @@ from torch import nn
 
 from muon_adamw import Grid, compare
 from muon_adamw.tools.cli import main
+from muon_adamw.tools.comparison.chart import loss_charts, update_chart
 from muon_adamw.tools.comparison.digest import digest
 
 
@@ -141,11 +144,26 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
     parser.handle_data = texts.append
-    parser.feed((tmp_path / "report.html").read_text("utf-8"))
+    parser.feed(page := (tmp_path / "report.html").read_text("utf-8"))
     assert not {"script", "img", "link", "src", "href"} & set(tags)
-    assert tags.count("svg") == 2 + 3
+    assert tags.count("svg") == 1 + 3
+    assert sum(text.startswith("Held-out loss against") for text in texts) == 2
+    assert all(link.startswith("#") for link in re.findall(r'(?:href="|url\()(.)', page))
     assert texts.count(f"MuonAdamW against AdamW: {name}") == 2
     assert "seconds of training" in ElementTree.parse(tmp_path / "loss.svg").getroot().itertext()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("values", [[], [0.0, 0.0], [1.0, 1.0], [1e-45, 3e38], [-3e38, 3e38]])
+def test_any_finite_values_can_be_drawn(values):
+    comparison = compare(**task(steps=2))
+    for run in comparison.runs:
+        run.curve = [
+            replace(point, loss=value, update_ratios={"muon_decay": abs(value)})
+            for point, value in zip(run.curve, values, strict=False)
+        ]
+    for svg in (loss_charts(comparison), update_chart(comparison, "muon_decay", 96)):
+        assert "MuonAdamW" in ElementTree.fromstring(svg).itertext()
 
 
 @pytest.fixture

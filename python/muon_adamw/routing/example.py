@@ -1,11 +1,11 @@
 """Runs a model on an example, and leaves no mark on it or on the random generators."""
 
 import random
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -34,6 +34,7 @@ def as_arguments(example: object) -> Arguments:
 def undone_afterwards(model: nn.Module, arguments: Arguments) -> Iterator[None]:
     """A block in which `model` runs eagerly, without gradients, and on copies of its buffers."""
     tensors = [*model.parameters(), *model.buffers(), *tree_leaves(arguments)]
+    devices = {each.device for each in tensors if isinstance(each, Tensor)}
     with ExitStack() as stack:
         # Inference mode would hide the matrix products inside whole layers, as would the fast path.
         stack.enter_context(torch.inference_mode(False))
@@ -43,7 +44,7 @@ def undone_afterwards(model: nn.Module, arguments: Arguments) -> Iterator[None]:
             torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
         )
         torch.backends.mha.set_fastpath_enabled(False)
-        _keep_generators(stack, {each.device for each in tensors if isinstance(each, Tensor)})
+        stack.enter_context(preserved_generators(devices))
         _keep_modules(stack, model)
         for parameter in model.parameters():
             stack.callback(_restore_flags, parameter, parameter.requires_grad, parameter.grad)
@@ -51,15 +52,17 @@ def undone_afterwards(model: nn.Module, arguments: Arguments) -> Iterator[None]:
         yield
 
 
-def _keep_generators(stack: ExitStack, devices: set[torch.device]) -> None:
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
-    for device in devices:
-        if device.type not in ("cpu", "meta"):
-            backend = torch.get_device_module(device)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-    stack.callback(random.setstate, random.getstate())
-    if numpy := sys.modules.get("numpy"):
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
+@contextmanager
+def preserved_generators(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Hands back the random generators of Python, NumPy, the CPU and `devices` as they were."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in devices:
+            if device.type not in ("cpu", "meta"):
+                stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
+        yield
 
 
 def _keep_modules(stack: ExitStack, model: nn.Module) -> None:

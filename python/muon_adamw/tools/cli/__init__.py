@@ -1,7 +1,7 @@
 """The `muon-adamw` command.
 
-A subcommand is a module whose `add_parser(subparsers)` sets `run`: a function from the parsed
-arguments to the exit status.
+A subcommand is a module whose `add_parser(subparsers)` sets `run`: a function of the parsed
+arguments, which raises if it fails.
 """
 
 import argparse
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 0
     try:
-        return int(arguments.run(arguments))
+        arguments.run(arguments)
     except KeyboardInterrupt as interrupt:
         print(printable(f"muon-adamw: interrupted. {interrupt}".strip()), file=sys.stderr)
         return _INTERRUPTED
@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"muon-adamw: error: {describe(error)}", file=sys.stderr)
         return 1
+    return 0
 
 
 def _build_parser() -> argparse.ArgumentParser:

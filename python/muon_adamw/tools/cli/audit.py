@@ -34,7 +34,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     # A model may print while it is built, which must not end up in the JSON.
     with redirect_stdout(sys.stderr):
         model = build_skeleton(arguments.model)
@@ -44,7 +44,6 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps({"model": name, **routing.to_dict()}, indent=2))
     else:
         print(f"{name}\n\n{routing}")
-    return 0
 
 
 def _parse_override(text: str) -> tuple[str, str]:

@@ -44,7 +44,7 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     if arguments.task and arguments.text:
         raise ValueError(f"--text is for the built-in model; {arguments.task} brings its own data")
     if arguments.task:
@@ -64,7 +64,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise KeyboardInterrupt("The same command continues from the finished runs.") from None
     print(f"\n{comparison}")
     print(printable(f"Report: {out / REPORT}"))
-    return 0
 
 
 def _built_in_task(text: Text, quick: bool) -> dict[str, Any]:

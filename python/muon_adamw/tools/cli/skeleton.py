@@ -2,8 +2,6 @@
 
 import importlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +23,11 @@ def build_skeleton(target: str) -> nn.Module:
     """The model for a Hugging Face name, a folder, a config.json or `package.module:function`."""
     path = Path(target).expanduser()
     if path.exists():
-        return _from_config(_read_config(path / "config.json" if path.is_dir() else path))
+        return _from_config(path / "config.json" if path.is_dir() else path)
     if target.endswith(".json") or path.is_absolute() or target.startswith((".", "~")):
         raise ValueError(f"{target}: no such file or folder")
     if ":" not in target:
-        return _from_config(_read_config(_download_config(target)))
+        return _from_config(_download_config(target))
     function = load_function(target)
     try:
         with torch.device("meta"):
@@ -62,7 +60,7 @@ def _download_config(name: str) -> Path:
         ) from error
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _from_config(path: Path) -> nn.Module:
     if path.stat().st_size > _LARGEST_CONFIG:
         raise ValueError(f"{path} is too large for a config.json; name the model's folder instead")
     try:
@@ -71,17 +69,13 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(config, dict) or not config.keys() & {"model_type", "architecture"}:
         raise ValueError(f"{path} is not a model's config.json: it has no 'model_type'")
-    return config
+    return _transformers_model(config) if "model_type" in config else _timm_model(config)
 
 
 def _clean(entries: dict[str, Any]) -> Any:
     if entries.keys() == {"__float__"}:  # How transformers writes infinity.
         return float(entries["__float__"])
     return {key: value for key, value in entries.items() if key.lstrip("_") not in _FETCHING}
-
-
-def _from_config(config: dict[str, Any]) -> nn.Module:
-    return _transformers_model(config) if "model_type" in config else _timm_model(config)
 
 
 def _not_installed(library: Any, kind: object) -> ValueError:
@@ -108,9 +102,13 @@ def _transformers_model(entries: dict[str, Any]) -> nn.Module:
         raise _not_installed(transformers, model_type)
     config = transformers.CONFIG_MAPPING[model_type].from_dict(entries)
     # As in from_pretrained, what is made without a type of its own gets the config's.
-    dtype = _stored_dtype(entries)
-    with torch.device("meta"), _default_dtype(dtype):
-        model: nn.Module = _model_class(transformers, config)(config)
+    dtype, default_dtype = _stored_dtype(entries), torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device("meta"):
+            model: nn.Module = _model_class(transformers, config)(config)
+    finally:
+        torch.set_default_dtype(default_dtype)
     _widen_as_loaded(model, dtype)
     return model
 
@@ -132,16 +130,6 @@ def _widen_as_loaded(model: nn.Module, dtype: torch.dtype) -> None:
     for name, parameter in model.named_parameters():
         if any(f".{part}." in f".{name}." for part in kept):
             parameter.data = parameter.data.float()
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def _model_class(transformers: Any, config: Any) -> Any:

@@ -6,7 +6,7 @@ import math
 import signal
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> None:
     device = resolve_device(arguments.device or "cpu")
     source, destination = _checkpoint_paths(arguments)
     saved = Checkpoint.load(source) if source else None
@@ -93,7 +93,6 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"back end         {muon_backends(optimizer)} on {device}")
     if counters.nonfinite_steps:
         print(f"skipped steps    {counters.nonfinite_steps} (loss or gradient not finite)")
-    return 0
 
 
 def _checkpoint_paths(arguments: argparse.Namespace) -> tuple[Path | None, Path | None]:
@@ -161,12 +160,8 @@ def _divergence(trainer: Trainer) -> ValueError:
 def _stop_requests() -> Iterator[list[int]]:
     """Collects Ctrl-C and SIGTERM instead of acting on them, so that no step is saved half done."""
     received: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous = signal.signal(number, lambda number, _: received.append(number))
+            stack.callback(signal.signal, number, previous)
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

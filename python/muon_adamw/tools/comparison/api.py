@@ -2,40 +2,30 @@
 
 import math
 import os
+import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from ... import _core
+from ...routing.example import preserved_generators
 from ..training.devices import resolve_device
 from ..training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
 from ..training.progress import StepProgress
-from . import report
-from .checks import (
-    check_task,
-    fingerprint_task,
-    resume_is_identical,
-    runs_repeat,
-)
-from .environment import describe_environment
+from .checks import check_task, fingerprint_task, resume_is_identical, runs_repeat
 from .folder import PLOT, REPORT, Folder
 from .result import Comparison
 from .run import named_groups
 from .runner import run_all
 from .summary import summarise
 from .sweep import Grid
-from .task import (
-    ADAMW,
-    BETAS,
-    HYBRID,
-    TUNING_SEED,
-    Task,
-    preserved_generators,
-)
+from .task import ADAMW, BETAS, HYBRID, TUNING_SEED, Task
 
 STEPS = 500
 GRID = Grid(lr=(3e-4, 1e-3, 3e-3, 1e-2))
@@ -90,7 +80,7 @@ def compare(
     device = resolve_device(device)
     task = Task(make_model, batches, loss, count_tokens, steps, eval_batches, device, options)
     bar = StepProgress(steps, show=progress)
-    with preserved_generators(device), torch.enable_grad(), bar:
+    with preserved_generators([device]), torch.enable_grad(), bar:
         check_task(task)
         settings = {
             "name": str(name),
@@ -120,8 +110,12 @@ def compare(
     summary = summarise(runs, target_loss, unsettled)
     comparison = Comparison(settings, summary, identical, runs, setup_seconds)
     folder.save_results(runs, summary=summary, resume_identical=identical)
-    folder.write(REPORT, report.page(comparison))
-    folder.write(PLOT, report.loss_plot(comparison))
+    if out is not None:
+        from . import chart, report  # matplotlib is slow to import.
+
+        loss_charts = chart.loss_charts(comparison)
+        folder.write(PLOT, loss_charts)
+        folder.write(REPORT, report.page(comparison, loss_charts))
     return comparison
 
 
@@ -150,7 +144,8 @@ def _describe(task: Task) -> dict[str, Any]:
             "no parameter of this model goes to Muon, so both sides would be AdamW; "
             'print muon_adamw.route(model) to see why, and pass options={"overrides": ...}'
         )
-    options = {"betas": BETAS, **task.options}
+    options, device = {"betas": BETAS, **task.options}, task.device
+    cpu = f"{platform.system()} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
         "steps": task.steps,
         "eval_batches": task.eval_batches,
@@ -158,5 +153,13 @@ def _describe(task: Task) -> dict[str, Any]:
         "max_gradient_norm": MAX_GRADIENT_NORM,
         "options": {key: repr(value) for key, value in options.items()},
         "groups": {name: sum(p.numel() for p in group) for name, group in groups.items()},
-        **describe_environment(task.device),
+        "device": str(device),
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "threads": torch.get_num_threads(),
+        "versions": {
+            "muon-adamw": _core.__version__,
+            "torch": torch.__version__,
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
     }

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -34,17 +33,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
-def examples_in(batch: Any) -> int:
-    return len(_first_tensor(batch))
-
-
-def tokens_in(batch: Any) -> int:
-    """The elements of the batch's first tensor if they are token ids, or else its examples."""
-    first = _first_tensor(batch)
-    return first.numel() if first.dtype in (torch.int32, torch.int64) else len(first)
-
-
-def _first_tensor(batch: Any) -> Tensor:
+def first_tensor(batch: Any) -> Tensor:
     first = next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)
     if first is None:
         raise ValueError("cannot tell how many tokens a batch holds; pass count_tokens")

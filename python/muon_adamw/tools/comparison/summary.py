@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from .run import Point, Run
 from .sweep import Trial
@@ -83,19 +84,15 @@ def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequenc
     return Summary(winner, " ".join(sentences), standings)
 
 
-def first_crossing(curve: Sequence[Point], target: float) -> tuple[float, float] | None:
+def _first_crossing(curve: Sequence[Point], target: float) -> tuple[float, float] | None:
     """The tokens and seconds at which the curve first gets down to `target`, interpolated."""
-    for index, point in enumerate(curve):
-        if point.loss > target:
-            continue
-        if index == 0:
-            return point.tokens, point.seconds
-        last = curve[index - 1]
-        share = (last.loss - target) / (last.loss - point.loss)
-        return (
-            last.tokens + share * (point.tokens - last.tokens),
-            last.seconds + share * (point.seconds - last.seconds),
-        )
+    for last, point in pairwise([*curve[:1], *curve]):
+        if point.loss <= target:
+            share = 0 if last is point else (last.loss - target) / (last.loss - point.loss)
+            return (
+                last.tokens + share * (point.tokens - last.tokens),
+                last.seconds + share * (point.seconds - last.seconds),
+            )
     return None
 
 
@@ -104,7 +101,7 @@ def _optimizer_summary(runs: Sequence[Run], targets: dict[int, float]) -> Optimi
     crossings = [
         crossing
         for run in finals
-        if run.seed in targets and (crossing := first_crossing(run.curve, targets[run.seed]))
+        if run.seed in targets and (crossing := _first_crossing(run.curve, targets[run.seed]))
     ]
     losses = [run.loss for run in finals if not run.diverged]
     return OptimizerSummary(

@@ -5,7 +5,6 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from ...optimizer import MuonAdamW
 from ...routing import route
 from ..training.loop import Loss, Trainer
-from .batches import endless, examples_in, tokens_in
+from .batches import endless, first_tensor
 from .sweep import Trial
 
 ADAMW = "AdamW"
@@ -59,11 +58,15 @@ class Task:
         return endless(self.batches("train", seed))
 
     def tokens(self, batch: Any) -> int:
-        return int((self.count_tokens or tokens_in)(batch))
+        """By default the first tensor's elements if they are token ids, or else its examples."""
+        if self.count_tokens:
+            return int(self.count_tokens(batch))
+        first = first_tensor(batch)
+        return first.numel() if first.dtype in (torch.int32, torch.int64) else len(first)
 
     def batch_size(self, batch: Any) -> int:
-        """A batch's weight in a held-out loss. Not `tokens_in`, which would count padding."""
-        return int((self.count_tokens or examples_in)(batch))
+        """A batch's weight in a held-out loss. Not `tokens`, which would count padding."""
+        return self.tokens(batch) if self.count_tokens else len(first_tensor(batch))
 
     @cached_property
     def held_out(self) -> dict[str, list[Any]]:
@@ -113,16 +116,3 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
-
-
-@contextmanager
-def preserved_generators(device: torch.device) -> Iterator[None]:
-    """Hands the caller's random generators back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
