@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _core
-from .._groups import Group, parameter_label, read_options
+from .._groups import parameter_label, read_options
 from .._state import Schema, State, completed, empty_state, schema
 from .._wrappers import unwrap_optimizer
 from . import readers
@@ -58,7 +58,6 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
         for position, parameter in enumerate(group["params"]):
             name = names[position] if names else parameter_label(index, group, position)
             entry = old.pop(parameter, None)
-            found = _differences(entry, group)
             wanted = schema(parameter, options)
             if entry is None or not entry.state:
                 adoption.untouched.append(name)
@@ -77,7 +76,7 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
                     adoption.converted.append(name)
                 else:
                     adoption.kept.append(name)
-            for difference in found:
+            for difference in find_differences(entry, group):
                 differences[difference].append(name)
     if adam_for_muon and not reset_muon:
         raise ValueError(
@@ -122,18 +121,6 @@ def _read_all(optimizer: Optimizer, others: Sequence[Optimizer]) -> dict[Tensor,
             )
         old |= entries
     return old
-
-
-def _differences(entry: OldEntry | None, group: Group) -> list[Difference]:
-    if entry is None:
-        return [Difference("no old optimizer holds these; is a companion missing?", warns=True)]
-    if entry.algorithm == group["algorithm"]:
-        return list(find_differences(entry, group))
-    if not entry.state:
-        return []
-    # The move to Muon needs reset_muon=True, so it comes as no surprise.
-    text = f"was on {entry.algorithm}, is on {group['algorithm']} with fresh state"
-    return [Difference(text, warns=entry.algorithm == "muon")]
 
 
 def _copy(entry: OldEntry, wanted: Schema, label: str) -> State:

@@ -28,8 +28,18 @@ class Difference(NamedTuple):
     warns: bool
 
 
-def find_differences(entry: OldEntry, group: Group) -> Iterator[Difference]:
-    group = settings_of(group)
+def find_differences(entry: OldEntry | None, group: Group) -> Iterator[Difference]:
+    if entry is None:
+        yield Difference("no old optimizer holds these; is a companion missing?", warns=True)
+    elif entry.algorithm == group["algorithm"]:
+        yield from _of_options(entry, settings_of(group))
+    elif entry.state:
+        # The move to Muon needs reset_muon=True, so it comes as no surprise.
+        text = f"was on {entry.algorithm}, is on {group['algorithm']} with fresh state"
+        yield Difference(text, warns=entry.algorithm == "muon")
+
+
+def _of_options(entry: OldEntry, group: Group) -> Iterator[Difference]:
     for feature in entry.unmatched:
         yield Difference(f"the old optimizer {feature}", warns=True)
     for name in (*_ALGORITHM_OPTIONS, *_TUNED_OPTIONS):

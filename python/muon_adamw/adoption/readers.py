@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class OldEntry:
     """In our names."""
     averaged: bool = True
     """Whether Muon's momentum is an average, and not a sum."""
-    unmatched: list[str] = field(default_factory=list)
+    unmatched: Sequence[str] = ()
     """What it does that no option of ours does."""
 
 

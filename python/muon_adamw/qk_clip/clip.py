@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from .._dtensors import local
 from .._wrappers import unwrap_optimizer
 from . import torch_attention, transformers_attention
 from .discovery import Layouts, find_layers
@@ -65,7 +66,8 @@ class QKClip:
         for module, recording in self._layers.items():
             setattr(module, ATTRIBUTE, recording)
             if isinstance(module, nn.MultiheadAttention):
-                self._forward_hooks.append(torch_attention.register_hook(module))
+                hook = torch_attention.before_forward
+                self._forward_hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
         transformers_attention.patch(self, self._layers)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -181,7 +183,7 @@ class QKClip:
         unseen = [layer for layer in self._layers.values() if layer.name not in self._ever_recorded]
         gradients = {layer.name: layer.layout.parameters()[0].grad for layer in unseen}
         for name, gradient in gradients.items():
-            if gradient is not None and _is_nonzero_and_finite(gradient):
+            if gradient is not None and local(gradient).any() and local(gradient).isfinite().all():
                 raise RuntimeError(f"{name!r} trains, but QKClip saw no logits. {_WHY_NOTHING}")
         if not self._ever_recorded and all(gradient is None for gradient in gradients.values()):
             warnings.warn(f"QKClip has seen no logits to clip. {_WHY_NOTHING}", stacklevel=3)
@@ -189,11 +191,6 @@ class QKClip:
 
 def _recorded(largest: Tensor) -> bool:
     return bool(largest.isfinite().any())
-
-
-def _is_nonzero_and_finite(gradient: Any) -> bool:
-    local = gradient.to_local() if hasattr(gradient, "to_local") else gradient
-    return bool(local.any() and local.isfinite().all())
 
 
 def _reshard(model: nn.Module) -> None:

@@ -1,6 +1,6 @@
 """Which rows of which weights make each head's logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -39,7 +39,8 @@ class QKLayout:
     def separate(cls, query: nn.Module, key: nn.Module, *, head_dim: int) -> "QKLayout":
         """Multi-head or grouped-query attention with a projection each."""
         heads, key_heads = _count_heads(query, head_dim), _count_heads(key, head_dim)
-        return cls._paired(heads, key_heads, head_dim, head_dim, query, key, key_start=0)
+        queries = HeadRows(query, 0, head_dim, head_dim, power=0.5)
+        return cls._paired(heads, key_heads, queries, replace(queries, projection=key))
 
     @classmethod
     def fused(
@@ -60,9 +61,9 @@ class QKLayout:
                 f"a projection with {outputs(qkv)} outputs does not hold the queries, keys and "
                 f"values of {heads} heads of width {head_dim}; check heads and head_dim"
             )
-        if interleaved:
-            return cls._paired(heads, heads, head_dim, 3 * head_dim, qkv, qkv, head_dim)
-        return cls._paired(heads, key_heads, head_dim, head_dim, qkv, qkv, heads * head_dim)
+        queries = HeadRows(qkv, 0, head_dim, 3 * head_dim if interleaved else head_dim, power=0.5)
+        keys = replace(queries, start=head_dim if interleaved else heads * head_dim)
+        return cls._paired(heads, key_heads, queries, keys)
 
     @classmethod
     def latent(
@@ -83,21 +84,11 @@ class QKLayout:
         return cls(heads, head_dim, rows)
 
     @classmethod
-    def _paired(
-        cls,
-        heads: int,
-        key_heads: int,
-        head_dim: int,
-        stride: int,
-        query: nn.Module,
-        key: nn.Module,
-        key_start: int,
-    ) -> "QKLayout":
-        if key_heads != heads:
-            # Scaling a shared key would shrink its other heads too.
-            return cls(heads, head_dim, (HeadRows(query, 0, head_dim, stride, 1.0),), True)
-        queries = HeadRows(query, 0, head_dim, stride, power=0.5)
-        return cls(heads, head_dim, (queries, HeadRows(key, key_start, head_dim, stride, 0.5)))
+    def _paired(cls, heads: int, key_heads: int, queries: HeadRows, keys: HeadRows) -> "QKLayout":
+        if key_heads == heads:
+            return cls(heads, queries.size, (queries, keys))
+        # Scaling a shared key would shrink its other heads too.
+        return cls(heads, queries.size, (replace(queries, power=1.0),), shared_keys=True)
 
     def parameters(self) -> list[nn.Parameter]:
         """The weights and biases that clipping rescales, as the model holds them now."""
@@ -112,10 +103,9 @@ def output_axes(projection: nn.Module) -> list[tuple[nn.Parameter, int]]:
     kind = type(projection).__name__
     bias: Any
     weight: Any
-    inner = next(projection.named_children(), None)
     if isinstance(projection, nn.MultiheadAttention):
         weight, bias = projection.in_proj_weight, projection.in_proj_bias
-    elif inner is not None:
+    elif inner := next(projection.named_children(), None):
         raise ValueError(
             f"its projection is a {kind} with `{inner[0]}` inside, such as an adapter or a "
             "parametrization, so rescaling the weight would not rescale the output; merge it first"

@@ -1,11 +1,10 @@
 """Multiplies each head's rows by its factor, wherever the weights live."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from .. import _core
+from .._dtensors import is_dtensor
 from .._tensors import widened
 from .layout import QKLayout, output_axes, outputs
 
@@ -32,11 +31,11 @@ def _multiply(parameter: Tensor, factor: Tensor, master: Tensor | None) -> None:
     parameter.copy_(master.mul_(factor))
 
 
-def _along(axis: int, factor: Tensor, parameter: Any) -> Tensor:
+def _along(axis: int, factor: Tensor, parameter: Tensor) -> Tensor:
     """`factor`, ready to multiply `parameter` along `axis`."""
     dtype = widened(parameter.dtype)
     factor = factor.to(parameter.device, dtype).view(-1, *[1] * (parameter.ndim - 1 - axis))
-    if hasattr(parameter, "device_mesh"):
+    if is_dtensor(parameter):
         from torch.distributed.tensor import DTensor
 
         # Every rank has the whole factor and takes its shard's part, without communication.

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.utils.hooks import RemovableHandle
 
 from .layout import QKLayout
 from .recording import active_recording
@@ -18,11 +17,7 @@ def layout_of(attention: nn.MultiheadAttention) -> QKLayout:
     return QKLayout.fused(attention, heads=attention.num_heads, head_dim=attention.head_dim)
 
 
-def register_hook(attention: nn.MultiheadAttention) -> RemovableHandle:
-    return attention.register_forward_pre_hook(_before_forward, with_kwargs=True)
-
-
-def _before_forward(attention: nn.MultiheadAttention, args: Any, kwargs: Any) -> None:
+def before_forward(attention: nn.MultiheadAttention, args: Any, kwargs: Any) -> None:
     _record(attention, *args, **kwargs)
 
 

@@ -18,10 +18,6 @@ _HARMLESS_PARTS = {
 
 def layout_of(attention: Any) -> QKLayout:
     _check_logits_follow_projections(attention)
-    return _find_projections(attention)
-
-
-def _find_projections(attention: Any) -> QKLayout:
     parts = dict(attention.named_children())
     if "kv_b_proj" in parts and hasattr(attention, "qk_nope_head_dim"):
         return QKLayout.latent(
@@ -49,10 +45,9 @@ def _find_projections(attention: Any) -> QKLayout:
 
 def _fused(projection: nn.Module | None, entry: Layout) -> QKLayout | None:
     """The layout of a projection in three parts: queries, keys and values."""
-    count = entry.parts if isinstance(entry.parts, int) else len(entry.parts)
-    if projection is None or entry.head_dim is None or count != 3:
+    sizes = (1,) * entry.parts if isinstance(entry.parts, int) else entry.parts
+    if projection is None or entry.head_dim is None or len(sizes) != 3:
         return None
-    sizes = (1, 1, 1) if isinstance(entry.parts, int) else entry.parts
     if entry.interleaved and len(set(sizes)) > 1:
         return None  # Queries grouped around their key, as in Falcon, have no single stride.
     heads = outputs(projection) * sizes[0] // sum(sizes) // entry.head_dim
