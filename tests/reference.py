@@ -105,7 +105,7 @@ class Muon:
     def __init__(self, weight, **options):
         self.weight = weight.detach().cpu().double().clone(memory_format=torch.contiguous_format)
         self.momentum = torch.zeros_like(self.weight)
-        self.row_moments = {}
+        self.row_moments, self.grafts, self.steps = {}, {}, 0
         self.options = options
 
     def step(self, gradient):
@@ -116,13 +116,32 @@ class Muon:
         direction = gradient + mu * self.momentum if get("nesterov", True) else self.momentum
         update = torch.zeros_like(self.weight)
         for at, indices in enumerate(matrix_indices(self.weight.shape, self.options)):
-            iteration = get("ns_steps", 5), get("ns_eps", 1e-7), get("ns_coefficients", "jordan")
-            o = by_svd(direction.flatten()[indices], *iteration)
+            u, is_grafted = direction.flatten()[indices], get("lr_scale") == "graft_adamw"
+            eps = 1e-300 if is_grafted else get("ns_eps", 1e-7)
+            o = by_svd(u, get("ns_steps", 5), eps, get("ns_coefficients", "jordan"))
             if (beta := get("normuon_beta2")) is not None:
                 v = beta * self.row_moments.get(at, 0) + (1 - beta) * o.square().mean(1, True)
                 self.row_moments[at] = v
                 even = o / (v.sqrt() + 1e-10)
                 o = even * o.norm() / even.norm()
-            update.view(-1)[indices] = o * SCALES[get("lr_scale", "match_rms_adamw")](*o.shape)
+            if is_grafted:
+                scale = self.graft(at, gradient.flatten()[indices], u, o)
+            else:
+                self.grafts.pop(at, None)
+                scale = SCALES[get("lr_scale", "match_rms_adamw")](*o.shape)
+            update.view(-1)[indices] = o * scale
+        self.steps += 1
         decayed = update * self.weight >= 0 if get("cautious_decay") else 1
         self.weight = self.weight - lr * decay * self.weight * decayed - lr * update
+
+    def graft(self, at, gradient, u, o):
+        get = self.options.get
+        mu, beta2 = get("momentum", 0.95), get("betas", (0.9, 0.95))[1]
+        v, t, w = self.grafts.get(at, (0.0, 0, 1 / (1 - mu) if self.steps else 0.0))
+        v, t, w = beta2 * v + (1 - beta2) * float(gradient.square().mean()), t + 1, mu * w + 1
+        self.grafts[at] = v, t, w
+        average = u / (1 + mu * w if get("nesterov", True) else w)
+        if not (norm := float(average.norm())):
+            return 0.0
+        floor = max(math.sqrt(v / (1 - beta2**t)), norm / math.sqrt(u.numel()))
+        return 0.9 * norm / ((floor + get("eps", 1e-8)) * float((average / norm * o).sum()))

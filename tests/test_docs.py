@@ -32,6 +32,8 @@ def test_the_readmes_line_trains_a_model():
 
 
 def test_the_reference_pages_snippets_run():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+    assert run_snippets("docs/auto.md", model=model)["optimizer"].routing.numel["muon"] == 16
     assert run_snippets("docs/numerics.md")["result"].shape == (8, 64, 256)
     optimizer = run_snippets("docs/options.md")["optimizer"]
     assert isinstance(optimizer, MuonAdamW)

@@ -69,7 +69,7 @@ def recorded_step(groups, **options):
     [
         (torch.float32, {}),
         (torch.float32, {"normuon_beta2": 0.9, "cautious_decay": True, "track_updates": True}),
-        (torch.bfloat16, {"master_weights": True}),
+        (torch.bfloat16, {"master_weights": True, "lr_scale": "graft_adamw"}),
     ],
     ids=str,
 )
@@ -144,6 +144,7 @@ def test_fused_adamw_gets_a_rate_on_the_device_as_float32(monkeypatch):
         ((16, 16), {"normuon_beta2": 0.9}),
         ((8, 96), {"cautious_decay": True, "track_updates": True}),
         ((96, 16), {"ns_dtype": torch.float64}),
+        ((8, 96), {"lr_scale": "graft_adamw"}),
         ((16, 48), {"muon_transposed": True, "muon_shape": (3, 16, 16), "normuon_beta2": 0.9}),
         ((48, 16), {"muon_split_sizes": (7, 1), "muon_interleaved": True}),
     ],

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ._core import __version__
 from .distributed.agreement import RankMismatchError
 from .newton_schulz import zeropower_via_newton_schulz
-from .optimizer import GroupReport, MuonAdamW, Report, StaleOptimizerError
+from .optimizer import AutoMuonAdamW, GroupReport, MuonAdamW, Report, StaleOptimizerError
 from .qk_clip import QKClip, QKLayout, record_logits
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
 from .step import IncompleteStepError, NonFiniteGradientError
@@ -24,6 +24,7 @@ else:
 
 
 __all__ = [
+    "AutoMuonAdamW",
     "Comparison",
     "Grid",
     "GroupReport",

@@ -17,7 +17,8 @@ from ._tensors import on_host, owns_memory, widened
 class UpdateNorms(NamedTuple):
     """‖ΔW‖² and ‖W‖² of some weights. Tensors stay on their device until a report reads them."""
 
-    group_index: int
+    side: tuple[int, str]
+    """The index of a group, and an algorithm."""
     member: Tensor | None
     """One of the parameters, which shows how they are sharded."""
     change: Tensor | float
@@ -29,8 +30,10 @@ class Bucket:
     index: int
     group: Group
     options: _core.Options
+    members: list[Tensor]
+    """All of the group's parameters with these options, active or not."""
     originals: list[Tensor]
-    """Members of the group. `params` are the same tensors, or the parts of them to work on."""
+    """The active ones. `params` are the same tensors, or the parts of them to work on."""
     params: list[Tensor]
     grads: list[Tensor]
     states: list[State]
@@ -44,14 +47,14 @@ class Bucket:
         # A bound method would tie this object into a cycle, and keep the gradients alive.
         return partial(_label, self.index, self.group, self.originals)
 
-    def select(self, members: list[int], view: Callable[[Tensor], Tensor]) -> "Bucket":
+    def select(self, chosen: list[int], view: Callable[[Tensor], Tensor]) -> "Bucket":
         """Some of the members, with this view of each of their tensors."""
         return replace(
             self,
-            originals=[self.originals[at] for at in members],
-            params=[view(self.params[at]).detach() for at in members],
-            grads=[view(self.grads[at]) for at in members],
-            states=[{n: view(self.states[at][n]) for n in self.state_names} for at in members],
+            originals=[self.originals[at] for at in chosen],
+            params=[view(self.params[at]).detach() for at in chosen],
+            grads=[view(self.grads[at]) for at in chosen],
+            states=[{n: view(self.states[at][n]) for n in self.state_names} for at in chosen],
         )
 
     @cached_property
@@ -99,11 +102,11 @@ class Bucket:
         return [entry.name for entry in self.entries]
 
     @cached_property
-    def per_row_names(self) -> list[str]:
-        return [entry.name for entry in self.entries if entry.sharding == "per_row"]
+    def side(self) -> tuple[int, str]:
+        return self.index, self.options.algorithm
 
     def norms(self, change: Tensor | float, weight: Tensor | float) -> UpdateNorms:
-        return UpdateNorms(self.index, self.originals[0], change, weight)
+        return UpdateNorms(self.side, self.originals[0], change, weight)
 
     @cached_property
     def irregular(self) -> list[int]:

@@ -1,6 +1,6 @@
 """Builds parameter groups, and refuses those that could not be stepped correctly."""
 
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from numbers import Real
 from typing import Any
 
@@ -15,6 +15,10 @@ from ._tensors import FLOATS, find_shared_memory, on_host, storage_fault, widene
 
 Group = dict[str, Any]
 
+GEOMETRY_OPTIONS = ("muon_shape", "muon_split_sizes", "muon_transposed", "muon_interleaved")
+AUTO = "auto"
+ROUTES_KEY = "muon_routes"
+"""In a group whose algorithm is `AUTO`: tuples of an algorithm, a geometry and positions."""
 SCALE_KEY = "muon_lr_scale"
 """Where groups keep the option `lr_scale`. timm's schedulers multiply by an entry of that name."""
 ScaleName = str  # Format-1 checkpoints of ZeroRedundancyOptimizer unpickle this name.
@@ -72,10 +76,37 @@ def move_scale_name(group: Group) -> None:
 
 def settings_of(group: Group) -> Group:
     """The group's entries under the core's names."""
-    scale = group.get("lr_scale")
+    settings, scale = dict(group), group.get("lr_scale")
     if scale is None or (isinstance(scale, Real | Tensor) and not isinstance(scale, bool)):
-        return group | {"lr_scale": group.get(SCALE_KEY)}
-    return group
+        settings["lr_scale"] = group.get(SCALE_KEY)
+    if group.get("momentum", 0) is None and isinstance(betas := group.get("betas"), Iterable):
+        settings["momentum"] = next(iter(betas), None)
+    if is_auto(group):
+        settings["algorithm"] = "muon"
+    return settings
+
+
+def is_auto(group: Group) -> bool:
+    return ROUTES_KEY in group and str(group.get("algorithm")) == AUTO
+
+
+def subgroups(index: int, group: Group) -> list[Group]:
+    """The parts of a group that have one algorithm and one geometry. Most groups are one part."""
+    if not is_auto(group):
+        return [group]
+    params, routes, parts = group["params"], group[ROUTES_KEY], []
+    if (count := sum(len(route[-1]) for route in routes)) != len(params):
+        raise ValueError(
+            f"{group_label(index, group)} was routed with {count} parameters and now has "
+            f"{len(params)}. If you changed them, call optimizer.reroute(). Otherwise it "
+            + flattened_by("DeepSpeed's ZeRO or the like")
+        )
+    listed = [key for key in ("params", "param_names") if len(group.get(key, ())) == len(params)]
+    for algorithm, *geometry, positions in routes or [("adamw", None, None, False, False, ())]:
+        part = group | dict(zip(GEOMETRY_OPTIONS, geometry, strict=True))
+        part.update({key: [group.get(key, ())[at] for at in positions] for key in listed})
+        parts.append(part | {"algorithm": algorithm})
+    return parts
 
 
 def _parse(group: Group) -> _core.Options:
@@ -99,6 +130,8 @@ def follow_cycled_momentum(group: Group, options: _core.Options) -> bool:
     value. `scheduled_momentum` is the last value that was not the user's.
     """
     momentum, scheduled = options.momentum, group.get("scheduled_momentum")
+    if group.get("momentum") is None:  # It follows `betas[0]` anyway.
+        return False
     if "max_momentum" not in group:
         group["scheduled_momentum"] = momentum
     elif isinstance(scheduled, float) and momentum == scheduled != options.betas[0]:
@@ -130,25 +163,34 @@ def build_group(index: int, given: Group, defaults: Group) -> Group:
     if mistakes := [text for key in given if (text := _core.Options.mistaken_name(str(key)))]:
         raise ValueError(f"{label}: {'; '.join(mistakes)}")
 
-    group = with_plain_values(given | _read_params(label, given["params"]))
+    group = with_plain_values(given | read_params(label, given["params"]))
     group = dict.fromkeys(_core.COUNTERS, 0) | defaults | group
     move_scale_name(group)
     group[_core.FORMAT_KEY] = _core.FORMAT_VERSION
     options = read_options(index, group)
     if options.algorithm == "muon":
         group.setdefault("scheduled_momentum", options.momentum)
-    for position, parameter in enumerate(group["params"]):
-        try:
-            check_parameter(parameter, options)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{parameter_label(index, group, position)}: {error}") from None
-        # `from_pretrained` maps its file into memory, and some files put tensors at odd addresses.
-        if on_host(parameter) and parameter.data_ptr() % parameter.element_size():
-            parameter.data = parameter.data.clone()
+    positions = {id(parameter): position for position, parameter in enumerate(group["params"])}
+    for part in subgroups(index, group):
+        part_options = options if part is group else read_options(index, part)
+        for parameter in part["params"]:
+            # Like AdamW, an automatic group takes a frozen parameter of any kind.
+            if part is group or parameter.requires_grad:
+                check_member(index, group, positions[id(parameter)], part_options)
     return group
 
 
-def _read_params(label: str, params: Any) -> Group:
+def check_member(index: int, group: Group, position: int, options: _core.Options) -> None:
+    try:
+        check_parameter(parameter := group["params"][position], options)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{parameter_label(index, group, position)}: {error}") from None
+    # `from_pretrained` maps its file into memory, and some files put tensors at odd addresses.
+    if on_host(parameter) and parameter.data_ptr() % parameter.element_size():
+        parameter.data = parameter.data.clone()
+
+
+def read_params(label: str, params: Any) -> Group:
     if isinstance(params, set | frozenset):
         raise TypeError(f"{label}: a set has no order for checkpoints to rely on; use a list")
     entries = [params] if isinstance(params, Tensor) else list(params)

@@ -44,12 +44,15 @@ def fits(value: Tensor, parameter: Tensor, entry: _core.StateEntry) -> bool:
     )
 
 
-def completed(state: State, parameter: Tensor, entries: Schema) -> State:
+def completed(state: State, parameter: Tensor, options: _core.Options, entries: Schema) -> State:
     """A copy of the state, with initial values for all that it lacks."""
     added = {}
     for entry in (entry for entry in entries if entry.name not in state):
-        new = empty_state(parameter, entry)
-        added[entry.name] = (
-            new.zero_() if entry.initial == "zeros" else new.copy_(parameter.detach())
-        )
+        new = added[entry.name] = empty_state(parameter, entry)
+        if entry.initial == "parameter":
+            new.copy_(parameter.detach())
+        else:
+            new.zero_()
+        if entry.initial == "graft" and _core.MOMENTUM in state:
+            new[:, 2] = 1 / (1 - options.momentum)  # The weight of a long sum.
     return state | added

@@ -4,7 +4,8 @@ import _signal  # type: ignore[import-not-found]
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -58,7 +59,12 @@ def live_instances(is_wanted: Callable[[type], bool]) -> list[Any]:
     """Every live object of the wanted classes. It takes time in proportion to the heap."""
     objects = gc.get_objects()
     classes = set(filter(is_wanted, set(map(type, objects))))
-    return [found for found in objects if type(found) in classes]
+    return list(compress(objects, map(classes.__contains__, map(type, objects))))
+
+
+def members_of(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[nn.Module | None]]:
+    """Its own parameters and its children. One that is not initialised yet has none."""
+    return vars(module).get("_parameters", {}).values(), vars(module).get("_modules", {}).values()
 
 
 def _callers_variable(module: str, name: str) -> Any:

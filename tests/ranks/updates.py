@@ -54,6 +54,8 @@ VARIANTS = [
     {"normuon_beta2": 0.9, "cautious_decay": True, "ns_batch_max_bytes": 1},
     {"ns_backend": "torch", "normuon_beta2": 0.9, "cautious_decay": True, "maximize": True},
     {"nesterov": False, "maximize": True, "lr_scale": "spectral", "ns_batch_size": 2},
+    {"lr_scale": "graft_adamw", "ns_batch_max_bytes": 1},
+    {"lr_scale": "graft_adamw", "ns_backend": "torch", "normuon_beta2": 0.9, "nesterov": False},
     {"ns_backend": "plain", "ns_coefficients": "polar_express", "lr": torch.tensor(0.5).double()},
 ]
 
@@ -79,6 +81,8 @@ def check_against_formulas(places, **settings):
             assert_to_rounding(optimizer.state[p]["momentum_buffer"], formulas.momentum)
         if "normuon_beta2" in variant:
             assert_same_on_all_ranks(optimizer.state[p]["row_second_moment"] for p in params)
+        if variant.get("lr_scale") == "graft_adamw":
+            assert_same_on_all_ranks(optimizer.state[p]["graft_statistics"] for p in params)
         assert_same_on_all_ranks(params)
 
 
@@ -193,7 +197,7 @@ def collectives_of_a_step(shapes, place=(None, None), **options):
 
 
 @on_ranks(2)
-def collectives_grow_with_buckets_and_not_with_parameters():
+def collectives_grow_with_rounds_and_not_with_parameters():
     rows, world = (mesh_of(), [Shard(0)]), dist.group.WORLD
     for count in (3, 40):
         shapes = [(8 + at, 16) for at in range(count)]
@@ -203,6 +207,8 @@ def collectives_grow_with_buckets_and_not_with_parameters():
             "alltoall_base": 1,
         }
         assert collectives_of_a_step(shapes) == {}
+        grafted = collectives_of_a_step(shapes, rows, lr_scale="graft_adamw")
+        assert grafted == {"allreduce": 3, "alltoall_base": 2}
     one_each = collectives_of_a_step([(8, 8)] * 6, rows, ns_batch_max_bytes=1)
     assert one_each == {"allreduce": 1, "alltoall_base": 2 * 3}
     heads = collectives_of_a_step([(24, 8)] * 3, rows, muon_shape=(6, 4, 8))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _core
-from .._groups import parameter_label, read_options
+from .._groups import parameter_label, read_options, subgroups
 from .._state import Schema, State, completed, empty_state, schema
 from .._wrappers import unwrap_optimizer
 from . import readers
@@ -52,7 +52,8 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
     states: dict[Tensor, State] = {}
     differences: dict[Difference, list[str]] = defaultdict(list)
     adam_for_muon: list[str] = []
-    for index, group in enumerate(optimizer.param_groups):
+    groups = enumerate(optimizer.param_groups)
+    for index, group in ((at, part) for at, whole in groups for part in subgroups(at, whole)):
         options = read_options(index, group)
         names = group.get("param_names")
         for position, parameter in enumerate(group["params"]):
@@ -68,7 +69,7 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
                 master = _copy(
                     entry, [each for each in wanted if each.initial == "parameter"], name
                 )
-                states[parameter] = master and completed(master, parameter, wanted)
+                states[parameter] = master and completed(master, parameter, options, wanted)
             else:
                 states[parameter] = _copy(entry, wanted, name)
                 if entry.algorithm == "muon" and entry.averaged:

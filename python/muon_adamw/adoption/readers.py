@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _core
-from .._groups import Group
+from .._groups import Group, settings_of, subgroups
 
 _JORDANS_CLASSES = ("Muon", "MuonWithAuxAdam", "SingleDeviceMuon", "SingleDeviceMuonWithAuxAdam")
 _TORCH_SCALES = {None: "original", "spectral_unclamped": "spectral"}
@@ -169,5 +169,8 @@ def _flat(parameter: Tensor) -> tuple[int, int]:
 
 
 def _ours(optimizer: Optimizer) -> Iterator[OldEntry]:
-    for group, parameter, state in _entries(optimizer):
-        yield OldEntry(parameter, group["algorithm"], state, group, averaged=False)
+    for index, group in enumerate(optimizer.param_groups):
+        for part in subgroups(index, group):
+            for p in part["params"]:
+                state = optimizer.state.get(p, {})
+                yield OldEntry(p, part["algorithm"], state, settings_of(part), averaged=False)

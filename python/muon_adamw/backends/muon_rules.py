@@ -9,13 +9,19 @@ from .. import _core, compat
 from .._bucket import Bucket, UpdateNorms
 from .._state import State
 from .._tensors import squared_norm
+from . import graft
 
 
-def update_momentum(options: _core.Options, grads: list[Tensor], momenta: list[Tensor]) -> Tensor:
-    """Updates the momenta, and returns a contiguous stack of the directions."""
-    directions = momenta[0].new_empty(len(momenta), *momenta[0].shape)
+def stack_like(state: list[Tensor], tensors: list[Tensor]) -> Tensor:
+    """A contiguous stack of the tensors, with the type and device of `state`."""
+    stack = state[0].new_empty(len(tensors), *tensors[0].shape)
+    compat.copy_all(stack.unbind(), tensors)
+    return stack
+
+
+def update_momentum(options: _core.Options, directions: Tensor, momenta: list[Tensor]) -> None:
+    """Updates the momenta from a stack of gradients, which becomes that of the directions."""
     slots = directions.unbind()
-    compat.copy_all(slots, grads)
     if options.maximize:
         directions.neg_()
     compat.foreach_mul_(momenta, options.momentum)
@@ -24,7 +30,18 @@ def update_momentum(options: _core.Options, grads: list[Tensor], momenta: list[T
         compat.foreach_add_(slots, momenta, alpha=options.momentum)
     else:
         compat.copy_all(slots, momenta)
-    return directions
+
+
+def _as_rows(stack: Tensor, geometry: _core.Geometry) -> Tensor:
+    """(matrices, repeats, period, columns). Each block of the period is an independent matrix."""
+    return (stack.mT if geometry.transposed else stack).reshape(-1, *geometry.view[1:])
+
+
+def mean_squares(options: _core.Options, stack: Tensor) -> Tensor:
+    """For each tensor of the stack, the mean square of each of its independent matrices."""
+    rows = _as_rows(stack, geometry := options.geometry(stack.shape[1:]))
+    each = [graft.rms(rows[:, :, start : start + size]) for start, size, _ in geometry.parts]
+    return torch.stack(each, dim=1).square_().view(len(stack), -1)
 
 
 def orthogonalize(
@@ -38,23 +55,39 @@ def orthogonalize(
     Directions past the end of `states` are padding.
     """
     geometry = options.geometry(directions.shape[1:])
-    count, repeats, period, columns = geometry.view
-    logical = directions.mT if geometry.transposed else directions
-    rows = logical.reshape(-1, repeats, period, columns)
-    row_moments = [state[_core.ROW_MOMENT] for state in states if options.normuon_beta2 is not None]
-    moments = torch.cat(row_moments).view(-1, repeats, period, 1) if row_moments else None
-    for start, size, scale in geometry.parts:
+    count, repeats, period, _ = geometry.view
+    rows, blocks = _as_rows(directions, geometry), len(geometry.parts)
+    shapes = {
+        _core.ROW_MOMENT: (repeats, period, 1),
+        _core.GRAFT: (blocks, 3),
+        _core.GRADIENT_MEAN_SQUARE: (blocks,),
+    }
+    stacked = {
+        name: torch.cat([state[name] for state in states]).view(-1, *shape)
+        for name, shape in shapes.items()
+        if states and name in states[0]
+    }
+    real = len(states) * count
+    for block, (start, size, scale) in enumerate(geometry.parts):
         part = rows[:, :, start : start + size]
-        matrices = part.flatten(1, 2)
-        result = iterate(matrices, options, count).view(part.shape)
-        if moments is not None:
-            part_moments = moments[:, :, start : start + size]
-            _normalize_rows(result[: len(moments)], part_moments, options.normuon_beta2)
+        if is_grafted := _core.GRAFT in stacked:
+            direction_rms = graft.normalize_(part[:real])
+        result = iterate(part.flatten(1, 2), options, count).view(part.shape)
+        if _core.ROW_MOMENT in stacked:
+            moments = stacked[_core.ROW_MOMENT][:, :, start : start + size]
+            _normalize_rows(result[:real], moments, options.normuon_beta2)
+        if is_grafted:
+            statistics, mean_square = (stacked[name][:, block] for name in list(shapes)[1:])
+            graft.rescale_(
+                result[:real], part[:real], direction_rms, mean_square, statistics, options
+            )
         torch.mul(result, scale, out=part)
-        del matrices, result
-    if row_moments and moments is not None:
-        compat.copy_all(row_moments, moments.view(len(row_moments), -1).unbind())
-    updates = rows.view(logical.shape) if rows.is_contiguous() else rows.reshape(logical.shape)
+        del result
+    for name in stacked.keys() - {_core.GRADIENT_MEAN_SQUARE}:
+        targets = [state[name] for state in states]
+        compat.copy_all(targets, stacked[name].view(len(states), *targets[0].shape).unbind())
+    logical = (directions.mT if geometry.transposed else directions).shape
+    updates = rows.reshape(logical)
     return (updates.mT if geometry.transposed else updates).contiguous()
 
 

@@ -33,10 +33,10 @@ def _program(
         dtypes = FLOATS | {"float64": torch.float32}
     margin, table = options.coefficient_table()
     if options.ns_backend == "plain":
-        return PlainLoop(FLOATS[options.ns_dtype], margin, options.ns_eps, tuple(table))
+        return PlainLoop(FLOATS[options.ns_dtype], margin, options.norm_eps(), tuple(table))
     listed = options.runs(short, long, device.type in FAST_FLOAT16_DEVICES)
     runs = (Run(dtypes[name], growth, shift, tuple(each)) for name, growth, shift, each in listed)
-    return Recipe(margin, options.ns_eps, tuple(runs))
+    return Recipe(margin, options.norm_eps(), tuple(runs))
 
 
 def orthogonalize(matrix: Tensor, options: _core.Options, compiled: bool) -> Tensor:

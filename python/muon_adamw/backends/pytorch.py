@@ -14,7 +14,9 @@ from . import adamw, muon_rules, programs
 from .protocol import Operation
 
 COMPILED_DEVICES = {"cuda"}
-SHAPING_OPTIONS = [n for n, _ in _core.Options.defaults() if n.startswith(("ns_", "muon_"))]
+SHAPING_OPTIONS = [
+    n for n, _ in _core.Options.defaults() if n.startswith(("ns_", "muon_", "lr_scale"))
+]
 
 _warmed_up: set[object] = set()
 
@@ -34,7 +36,7 @@ class TorchBackend:
         options, params, first = bucket.options, bucket.params, bucket.weights[0]
         if pads := _is_compiled(options, first):  # Inactive ones count too, to keep it stable.
             kind = type(params[0]), bucket.device, params[0].dtype
-            inactive = (p for p in bucket.group["params"] if p.grad is None)
+            inactive = (p for p in bucket.members if p.grad is None)
             params = params + [p for p in inactive if (type(p), p.device, p.dtype) == kind]
         shapes = {
             shape: (at, _scratch_bytes(options, shape, first))
@@ -52,7 +54,11 @@ class TorchBackend:
     ) -> list[UpdateNorms]:
         options, states = bucket.options, [bucket.states[at] for at in batch]
         grads, momenta = [bucket.grads[at] for at in batch], [s[_core.MOMENTUM] for s in states]
-        stack = muon_rules.update_momentum(options, grads, momenta)
+        stack = muon_rules.stack_like(momenta, grads)
+        if _core.GRAFT in bucket.state_names:
+            pairs = zip(states, muon_rules.mean_squares(options, stack).unbind(), strict=True)
+            states = [state | {_core.GRADIENT_MEAN_SQUARE: each} for state, each in pairs]
+        muon_rules.update_momentum(options, stack, momenta)
         if padding := size - len(batch):
             stack = torch.cat([stack, stack.new_zeros(padding, *stack.shape[1:])])
         stack = muon_rules.orthogonalize(options, stack, states, self._iterate)[: len(batch)]
@@ -88,7 +94,8 @@ class TorchBackend:
     def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
         def run() -> None:
             momenta = blocks.state(_core.MOMENTUM)
-            stack = muon_rules.update_momentum(blocks.options, blocks.grads, momenta)
+            stack = muon_rules.stack_like(momenta, blocks.grads)
+            muon_rules.update_momentum(blocks.options, stack, momenta)
             if directions:
                 compat.copy_all(directions, stack.unbind())
 
@@ -106,8 +113,7 @@ class TorchBackend:
 
     def prepare_update(self, blocks: Bucket, updates: list[Tensor], measure: bool) -> Operation:
         def run() -> list[UpdateNorms]:
-            stack = blocks.weights[0].new_empty(len(updates), *updates[0].shape)
-            compat.copy_all(stack.unbind(), updates)
+            stack = muon_rules.stack_like(blocks.weights, updates)
             return muon_rules.update_weights(blocks, blocks.weights, stack, measure)
 
         return Operation(run, 3 * _stack_bytes(blocks), blocks.device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from .. import _core
 from .._dtensors import is_dtensor
-from .._groups import Group, group_label, parameter_label, read_options
+from .._groups import ROUTES_KEY, Group, group_label, parameter_label, read_options
 from ..step.ranks import Vote
 from ..step.signals import DeferredSignals
 from .context import DistributedContext, has_dtensors
@@ -75,6 +76,7 @@ class Agreement:
             if shared := [(at, p) for at, p in members if self._context.is_shared(p)]:
                 options, label = read_options(index, group), group_label(index, group)
                 self._facts |= {f"{label}, {n}": str(getattr(options, n)) for n in _OPTIONS}
+                self._facts[f"{label}, the routing"] = json.dumps(group.get(ROUTES_KEY))
                 self._facts |= {parameter_label(index, group, at): _describe(p) for at, p in shared}
 
     def agree(self, vote: Vote, signals: DeferredSignals) -> Vote:

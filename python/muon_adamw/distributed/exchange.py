@@ -20,7 +20,7 @@ from ..backends.protocol import Backend, Operation
 from ..backends.pytorch import SHAPING_OPTIONS
 from .buffers import Buffers, Scratch, packed, within
 from .context import DistributedContext
-from .row_state import RowState
+from .matrix_state import MatrixState, parts_of
 from .schedule import Message, Piece, Round, Schedule
 from .shardings import RankGroup
 
@@ -58,18 +58,22 @@ class Exchange:
             blocks = self._blocks([pieces[at] for at in members])
             for state, task in zip(blocks.states, tasks, strict=True):
                 bucket, at = self._members[task.parameter]
-                state.update({n: bucket.states[at][n][task.rows] for n in bucket.per_row_names})
+                parts = parts_of(bucket, task).items()
+                state.update({name: bucket.states[at][name][part] for name, part in parts})
             yield replace(blocks, options=_core.task_options(blocks.options, tasks[0].count))
 
     def prepare(self, memory: Tensor, backends: Backends, measure: bool) -> list[Operation]:
         """While a rank computes one round, the next arrives and the one before leaves."""
         self._backends, self._measure = backends, measure
-        self._row_state = RowState(self._members, self.device)
+        self._matrix_state = MatrixState(self._members, self._ranks)
         rounds = [
             (each, *self.scratch.carve(memory, index))
             for index, each in enumerate(self.schedule.rounds)
         ]
-        operations: list[Operation] = []
+        held = [piece for each in self.schedule.rounds for piece in each.kept]
+        if not self._ranks.are_replicas:
+            held += [piece for each in self.schedule.rounds for piece in each.sent.pieces]
+        operations = self._matrix_state.measure_gradients(held)
         for turn in range(len(rounds) + 2):
             if turn < len(rounds):
                 operations += self._send_directions(*rounds[turn][:2])
@@ -79,7 +83,7 @@ class Exchange:
                 each, _, updates = rounds[turn - 2]
                 operations.append(self._wait(each.sent))
                 operations += self._update(each.sent.pieces, packed(each.sent, updates.sent))
-        return operations + self._row_state.share(self.schedule.local, self._ranks)
+        return operations + self._matrix_state.share(self.schedule.local)
 
     def _send_directions(self, each: Round, directions: Buffers) -> Iterator[Operation]:
         if self._ranks.are_replicas:
@@ -100,7 +104,7 @@ class Exchange:
             )
         start = 0
         for (bucket, shape, count), alike in groupby(each.owned, self._kind):
-            states: list[State] = list(map(self._row_state.take, alike))
+            states: list[State] = list(map(self._matrix_state.take, alike))
             place = slice(start, start := start + len(states) * math.prod(shape))
             stacks = [buffers.owned[place].view(-1, *shape) for buffers in (directions, updates)]
             options = _core.task_options(bucket.options, count)

@@ -78,20 +78,21 @@ class ManyRanks(Ranks):
             return None if sharding is None or sharding.ranks.are_replicas else sharding.ranks
 
         members = (p for group in self._groups for p in group["params"])
-        # In the same order on all ranks.
-        sums = {
-            ranks: [[0.0, 0.0] for _ in self._groups]
+        sides = [(index, name) for index in range(len(self._groups)) for name in ("muon", "adamw")]
+        sums = {  # In the same order on all ranks.
+            ranks: dict.fromkeys(sides, (0.0, 0.0))
             for ranks in dict.fromkeys(map(sharing, members))
         }
-        for index, member, *norms in measured:
-            terms = zip(sums[sharing(member)][index], norms, strict=True)
-            sums[sharing(member)][index] = [total + float(term) for total, term in terms]
+        for side, member, change, weight in measured:
+            before = (totals := sums[sharing(member)])[side]
+            totals[side] = before[0] + float(change), before[1] + float(weight)
         summed = []
-        for ranks, rows in sums.items():
+        for ranks, totals in sums.items():
+            rows = list(totals.values())
             if ranks is not None:
                 device = ranks.device(torch.device("cpu"))
-                totals = torch.tensor(rows, dtype=torch.float64, device=device)
-                dist.all_reduce(totals, group=ranks.group)
-                rows = totals.tolist()
-            summed += [UpdateNorms(index, None, *row) for index, row in enumerate(rows)]
+                table = torch.tensor(rows, dtype=torch.float64, device=device)
+                dist.all_reduce(table, group=ranks.group)
+                rows = table.tolist()
+            summed += [UpdateNorms(side, None, *row) for side, row in zip(sides, rows, strict=True)]
         return summed

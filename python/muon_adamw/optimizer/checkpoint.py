@@ -1,5 +1,7 @@
 """Checks a checkpoint against an optimizer, and readies it for loading."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from numbers import Real
@@ -9,7 +11,16 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from .._groups import SCALE_KEY, Group, at_rest, read_options, settings_of
+from .._groups import (
+    ROUTES_KEY,
+    SCALE_KEY,
+    Group,
+    at_rest,
+    is_auto,
+    read_options,
+    settings_of,
+    subgroups,
+)
 from .._state import State, empty_state, fits, schema
 from .._tensors import FLOATS, owns_memory, storage_fault
 from ..distributed.resharding import copy_state
@@ -35,16 +46,28 @@ def prepare(
     try:
         saved_groups = [upgrade_group(deepcopy(dict(g))) for g in checkpoint["param_groups"]]
         saved_state = {key: _with_tensor_step(each) for key, each in checkpoint["state"].items()}
-        saved = [(_saved_settings(g), _describe_saved(g, saved_state)) for g in saved_groups]
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        parts = [
+            (at, p) for at, group in enumerate(saved_groups) for p in _checked_parts(at, group)
+        ]
+        saved = [(_saved_settings(part), _describe_saved(part, saved_state)) for _, part in parts]
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(
             "this is not a whole MuonAdamW checkpoint; pass what state_dict() returned. For "
             "another optimizer's, load it there and call adopt_state(that_optimizer)"
         ) from error
     if regrouping := regroup_as_saved(groups, saved_groups, request):
         groups = regrouping.groups
-    live = [(read_options(at, at_rest(g)), _describe_live(g)) for at, g in enumerate(groups)]
-    kept = _core.check_checkpoint(live, saved, keep_execution_options)
+    groups = _with_saved_routes(groups, saved_groups)
+    live_parts = [(at, part) for at, group in enumerate(groups) for part in subgroups(at, group)]
+    live = [(read_options(at, at_rest(part)), _describe_live(part)) for at, part in live_parts]
+    try:
+        kept = _core.check_checkpoint(live, saved, keep_execution_options)
+    except ValueError as error:  # The core has counted the parts.
+        message = re.sub(
+            r"(?<=^- group )\d+", lambda at: str(parts[int(at[0])][0]), str(error), flags=re.M
+        )
+        raise ValueError(message) from None
+    kept_by_group = {index: names for (index, _), names in zip(parts, kept, strict=True)}
     _refuse_unclaimed_state(saved_groups, saved_state)
 
     in_use = {
@@ -53,7 +76,7 @@ def prepare(
     merged, state = [], {}
     for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
         labels = {key: ours[key] for key in ("name", "param_names") if key in ours}
-        keys = [SCALE_KEY if name == "lr_scale" else name for name in kept[index]]
+        keys = [SCALE_KEY if name == "lr_scale" else name for name in kept_by_group[index]]
         keys += {"params", "routing_version"} & ours.keys()
         group = labels | theirs | {key: ours[key] for key in keys}
         options = read_options(index, at_rest(group))
@@ -61,11 +84,39 @@ def prepare(
         if options.algorithm == "muon":
             group.setdefault("scheduled_momentum", options.momentum)
         merged.append(group)
-        for parameter, key in zip(ours["params"], theirs["params"], strict=True):
-            if entries := saved_state.get(key):
-                state[parameter] = _conform(parameter, entries, options, in_use)
+        saved_keys = dict(zip(map(id, ours["params"]), theirs["params"], strict=True))
+        for part in subgroups(index, group):
+            options = read_options(index, at_rest(part))
+            for parameter in part["params"]:
+                if entries := saved_state.get(saved_keys[id(parameter)]):
+                    state[parameter] = _conform(parameter, entries, options, in_use)
     name_groups(merged)
     return Load(merged, state, regrouping)
+
+
+def _checked_parts(index: int, saved: Group) -> list[Group]:
+    parts = subgroups(index, saved)
+    if is_auto(saved) and Counter(k for p in parts for k in p["params"]) != Counter(
+        saved["params"]
+    ):
+        raise ValueError("its routes list a parameter twice")
+    return parts
+
+
+def _with_saved_routes(groups: list[Group], saved: list[Group]) -> list[Group]:
+    """Groups of `AutoMuonAdamW` take the checkpoint's routing, if they are otherwise the same."""
+    if not any(map(is_auto, groups + saved)) or not all(_core.FORMAT_KEY in g for g in saved):
+        return groups
+    here, there = (
+        [(str(g["algorithm"]), len(g["params"])) for g in each] for each in (groups, saved)
+    )
+    if here != there:
+        raise ValueError(
+            f"the checkpoint's groups have the algorithms and sizes {there}, but these {here}, "
+            "and nothing was changed; build the optimizer as it was when it was saved"
+        )
+    pairs = zip(groups, saved, strict=True)
+    return [g | {ROUTES_KEY: theirs[ROUTES_KEY]} if is_auto(theirs) else g for g, theirs in pairs]
 
 
 def copy_borrowed_state(state: Mapping[Tensor, State]) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import _core
-from .._groups import SCALE_KEY, Group, at_rest, read_options
+from .._groups import SCALE_KEY, Group, at_rest, read_options, subgroups
 from .._state import completed, schema
 from ..distributed.context import is_running
 from ..routing.tree import read_tree
@@ -37,9 +37,12 @@ def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None
             saved[_core.FORMAT_KEY] = (saved[_core.FORMAT_KEY], newer)
             saved["lr_scale"] = group_options.lr_scale
             del saved[SCALE_KEY]
-        for p, key in zip(group["params"], saved["params"], strict=True):
-            if p.requires_grad:
-                state[key] = completed(state.get(key, {}), p, schema(p, group_options))
+        keys = dict(zip(map(id, group["params"]), saved["params"], strict=True))
+        for part in subgroups(index, group):
+            part_options = read_options(index, at_rest(part))
+            for p in (p for p in part["params"] if p.requires_grad):
+                known = state.get(keys[id(p)], {})
+                state[keys[id(p)]] = completed(known, p, part_options, schema(p, part_options))
 
 
 def read(

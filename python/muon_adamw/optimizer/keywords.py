@@ -10,9 +10,9 @@ class GroupOptions(TypedDict, total=False):
     weight_decay: float
     maximize: bool
     master_weights: bool
-    momentum: float
+    momentum: float | None
     nesterov: bool
-    lr_scale: Literal["match_rms_adamw", "original", "spectral", "none"] | float
+    lr_scale: Literal["match_rms_adamw", "graft_adamw", "original", "spectral", "none"] | float
     normuon_beta2: float | None
     cautious_decay: bool
     muon_shape: Sequence[int] | None

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .. import _core
-from .._groups import Group, move_scale_name
-from ..routing.overrides import GEOMETRY_OPTIONS, LOGICAL_GROUPS
+from .._groups import GEOMETRY_OPTIONS, Group, move_scale_name
+from ..routing.overrides import LOGICAL_GROUPS
 from ..routing.result import ROUTING_VERSION
 from .from_model import Request
 from .schedulers import Origin, base_lr

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from .. import _core, _groups, adoption, compat
+from .._groups import GEOMETRY_OPTIONS
 from ..distributed.context import DistributedContext, is_running
 from ..distributed.ranks import ManyRanks
 from ..routing import Routing, audit
 from ..routing.models import ModelsLike, as_module
-from ..routing.overrides import GEOMETRY_OPTIONS, Overrides
+from ..routing.overrides import Overrides
 from ..step import Pipeline, nonfinite
 from ..step.ranks import Ranks
 from . import checkpoint, distributed_checkpoint
@@ -40,18 +41,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("muon_adamw")
 
 _DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
-_COPIED = (
-    *("on_nonfinite", "track_updates", "keep_execution_options"),
-    *(
-        "_pipeline",
-        "_just_loaded",
-        "_request",
-        "_distributed",
-        "_tensor_rates",
-        "_lr_ratio",
-        "_model_watch",
-    ),
-)
+_COPIED = ("on_nonfinite", "track_updates", "keep_execution_options", "_is_built", "_just_loaded")
+_PARTS = ("_pipeline", "_request", "_distributed", "_tensor_rates", "_lr_ratio", "_model_watch")
 _instances: weakref.WeakSet[MuonAdamW] = weakref.WeakSet()
 
 
@@ -115,13 +106,16 @@ class MuonAdamW(torch.optim.Optimizer):
         self._request, self._model_watch = Request(), ModelWatch()
         self._tensor_rates, self._lr_ratio = TensorLearningRates(), LearningRateRatio(self._request)
         # PyTorch would add the groups one by one, and each would be checked against all others.
-        placeholder = {"params": [], "algorithm": "adamw"}
-        super().__init__([placeholder], _groups.build_defaults({"lr": lr, **options}))
-        self.param_groups.clear()
-        self._add_groups(list(params))
+        self._is_built = False
+        super().__init__([{}], _groups.build_defaults({"lr": lr, **options}))
+        self._is_built = True
+        MuonAdamW._add_groups(self, list(params))
+        self._require_parameters()
+        _instances.add(self)
+
+    def _require_parameters(self) -> None:
         if not any(group["params"] for group in self.param_groups):
             raise ValueError("every group is empty; pass at least one parameter")
-        _instances.add(self)
 
     @classmethod
     def from_model(
@@ -161,7 +155,7 @@ class MuonAdamW(torch.optim.Optimizer):
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in _COPIED}
+        return super().__getstate__() | {name: getattr(self, name) for name in _COPIED + _PARTS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -182,7 +176,8 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, or refuses it and changes nothing."""
-        self._add_groups([param_group])
+        if self._is_built:
+            self._add_groups([param_group])
 
     def _add_groups(self, given: list[Any]) -> None:
         groups = self.param_groups
@@ -265,8 +260,9 @@ class MuonAdamW(torch.optim.Optimizer):
         """Each group's settings, size, counts and last relative update. It prints as a table."""
         backends = self._pipeline.backends
         groups = (
-            describe_group(index, group, self._pipeline.norms.get(index), backends)
+            record
             for index, group in enumerate(self.param_groups)
+            for record in describe_group(index, group, self._pipeline.norms, backends)
         )
         return Report(tuple(groups), self.skipped_steps, backends.native.cpu.instruction_set)
 

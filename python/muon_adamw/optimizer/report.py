@@ -2,20 +2,21 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 import torch
 
 from .._bucket import UpdateNorms
 from .._dtensors import local
-from .._groups import Group, at_rest, read_options
+from .._groups import Group, at_rest, is_auto, read_options, subgroups
 from .._tensors import widened
 from ..backends import Backends, adamw
 
 
 @dataclass(frozen=True)
 class GroupReport:
-    """One entry of `param_groups`."""
+    """One entry of `param_groups`, or one side of an entry that has both."""
 
     name: str
     algorithm: str
@@ -71,6 +72,18 @@ def _cell(value: object) -> str:
 
 
 def describe_group(
+    index: int, group: Group, norms: dict[tuple[int, str], list[UpdateNorms]], backends: Backends
+) -> Iterator[GroupReport]:
+    """One record, or for a group of `AutoMuonAdamW`, one for each side that it has."""
+    parts, name = subgroups(index, group), str(group.get("name", f"group_{index}"))
+    for algorithm in sorted({part["algorithm"] for part in parts}, reverse=True):
+        alike = [part for part in parts if part["algorithm"] == algorithm]
+        side = alike[0] | {"params": [p for part in alike for p in part["params"]]}
+        side["name"] = f"{name}.{algorithm}" if is_auto(group) else name
+        yield _describe_side(index, side, norms.get((index, algorithm)), backends)
+
+
+def _describe_side(
     index: int, group: Group, norms: list[UpdateNorms] | None, backends: Backends
 ) -> GroupReport:
     options, params = read_options(index, at_rest(group)), group["params"]
@@ -81,7 +94,7 @@ def describe_group(
         used = {"fused" if adamw.is_fused(p) else "torch" for p in kinds}
     dtypes = {widened(p.dtype) for p in params}
     return GroupReport(
-        name=str(group.get("name", f"group_{index}")),
+        name=group["name"],
         algorithm=options.algorithm,
         lr=float(group["lr"]),
         weight_decay=options.weight_decay,

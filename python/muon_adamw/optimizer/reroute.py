@@ -7,10 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _groups
-from .._groups import Group
+from .._groups import GEOMETRY_OPTIONS, Group
 from ..routing import Routing
 from ..routing.auditing import routed_names
-from ..routing.overrides import GEOMETRY_OPTIONS
 from ..routing.result import name_groups
 from .from_model import MEMBER_KEYS, Request, needs_masters, spec_of
 from .schedulers import Origin, base_lr, follow_groups, inherit_schedule, is_timm, schedulers_of

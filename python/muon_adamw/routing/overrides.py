@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from .._core import RoutingError
+from .._groups import GEOMETRY_OPTIONS
 from .tree import Tree, Use
 
 Overrides = Mapping[Any, str | Mapping[str, Any]]
 
-GEOMETRY_OPTIONS = ("muon_shape", "muon_split_sizes", "muon_transposed", "muon_interleaved")
 LOGICAL_GROUPS = ("muon_decay", "muon_no_decay", "adamw_decay", "adamw_no_decay")
 EXCLUDE = "exclude"
 _SHORTHANDS = ("muon", "adamw", *LOGICAL_GROUPS, EXCLUDE)

@@ -66,7 +66,7 @@ def route_and_observe(
         mark_boundaries(tree, layers, findings)
         resolved = resolve(tree, overrides)
         asked = algorithms_asked(resolved)
-        described = describe(tree, excluded={key for key, side in asked.items() if side == EXCLUDE})
+        described = describe(tree, lambda p: p.requires_grad and asked.get(id(p)) != EXCLUDE)
         parameters = {use.name: use.parameter for use in tree.uses}
         parameters = {use.wrapped_name: use.parameter for use in tree.uses} | parameters
         routing = Routing(_core.route(described, resolved, per_head), resolved, parameters)

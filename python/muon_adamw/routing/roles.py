@@ -1,6 +1,9 @@
 """Applies the registry's rules to a tree, and reads off each parameter's role and layout."""
 
+from collections.abc import Callable
 from dataclasses import replace
+
+from torch import Tensor
 
 from .._core import RoutingError
 from .decay import exempt_from_decay
@@ -58,8 +61,8 @@ def _rule(node: Node) -> str:
     return f"the rule for {type(node.module).__name__}"
 
 
-def describe(tree: Tree, excluded: set[int]) -> list[Description]:
-    """Each use of a trainable parameter, in the form that the core reads."""
+def describe(tree: Tree, is_wanted: Callable[[Tensor], bool]) -> list[Description]:
+    """Each use of a wanted parameter, in the form that the core reads."""
     exempt = exempt_from_decay(tree)
     return [
         (
@@ -72,7 +75,7 @@ def describe(tree: Tree, excluded: set[int]) -> list[Description]:
             parameter.element_size(),
         )
         for use in tree.uses
-        if (parameter := use.parameter).requires_grad and id(parameter) not in excluded
+        if is_wanted(parameter := use.parameter)
     ]
 
 

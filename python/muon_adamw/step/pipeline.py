@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._bucket import Bucket, UpdateNorms
 from .._dtensors import local
-from .._groups import Group
+from .._groups import Group, subgroups
 from .._state import State
-from .._tensors import squared_norm, widened
+from .._tensors import squared_norm, storage_fault, widened
 from ..backends import Backends
 from ..backends.protocol import Operation
 from . import nonfinite
@@ -38,8 +38,8 @@ class Pipeline:
 
     def __init__(self) -> None:
         self.backends = Backends()
-        self.norms: dict[int, list[UpdateNorms]] = {}
-        """By group index, if the last step was measured."""
+        self.norms: dict[tuple[int, str], list[UpdateNorms]] = {}
+        """By group index and algorithm, if the last step was measured."""
         self.is_incomplete = False
         self._check_shared_memory = SharedMemoryCheck()
         self._lock = threading.Lock()
@@ -86,9 +86,9 @@ class Pipeline:
                     measured += operation.run() or ()
                 _commit(groups, state, buckets)
                 if vote.measures:
-                    self.norms = {bucket.index: [] for bucket in buckets}
+                    self.norms = {bucket.side: [] for bucket in buckets}
                     for each in ranks.sum_norms(measured):
-                        self.norms.get(each.group_index, []).append(each)
+                        self.norms.get(each.side, []).append(each)
             except Exception as error:
                 self.is_incomplete = True
                 raise IncompleteStepError from error
@@ -127,10 +127,13 @@ class Pipeline:
 def _norms_without_gradient(groups: list[Group]) -> list[UpdateNorms]:
     """Parameters without a gradient count towards the norm of their group."""
     return [
-        UpdateNorms(index, p, 0.0, squared_norm([local(p).to(widened(p.dtype))]))
+        UpdateNorms(
+            (index, part["algorithm"]), p, 0.0, squared_norm([local(p).to(widened(p.dtype))])
+        )
         for index, group in enumerate(groups)
-        for p in group["params"]
-        if p.grad is None and local(p).numel()
+        for part in subgroups(index, group)
+        for p in part["params"]
+        if p.grad is None and local(p).numel() and not storage_fault(p)
     ]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _core
 from .._bucket import Bucket
-from .._groups import Group, follow_cycled_momentum, move_scale_name, read_options
+from .._groups import Group, follow_cycled_momentum, move_scale_name, read_options, subgroups
 from .._state import State, completed
 
 
@@ -19,14 +19,16 @@ def resolve(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Buck
         move_scale_name(group)
         if options.algorithm == "muon" and follow_cycled_momentum(group, options):
             options = read_options(index, group)
-        for params, grads in _core.sort_active(group["params"]):
-            states: list[State] = list(map(state.get, params, repeat({})))
-            bucket = Bucket(index, group, options, params, params, grads, states)
-            if params[0].is_cpu and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
-                bucket.options = read_options(index, group | {"lr": lr.item()})
-            bucket.entries = bucket.schema(0)
-            _conform_states(bucket)
-            yield bucket
+        for part in subgroups(index, group):
+            part_options = options if part is group else read_options(index, part)
+            for params, grads in _core.sort_active(members := part["params"]):
+                states: list[State] = list(map(state.get, params, repeat({})))
+                bucket = Bucket(index, group, part_options, members, params, params, grads, states)
+                if params[0].is_cpu and isinstance(lr := group["lr"], Tensor) and not lr.is_cpu:
+                    bucket.options = read_options(index, part | {"lr": lr.item()})
+                bucket.entries = bucket.schema(0)
+                _conform_states(bucket)
+                yield bucket
 
 
 def _conform_states(bucket: Bucket) -> None:
@@ -39,7 +41,7 @@ def _conform_states(bucket: Bucket) -> None:
     for at, state in enumerate(states):
         if not (all(name in state for name in names) and unused.isdisjoint(state)):
             kept = {name: value for name, value in state.items() if name not in unused}
-            states[at] = completed(kept, bucket.params[at], bucket.schema(at))
+            states[at] = completed(kept, bucket.params[at], bucket.options, bucket.schema(at))
             bucket.has_new_state = True
 
 

@@ -76,6 +76,9 @@ class SharedMemoryCheck:
             return
         if pair := find_shared_memory(tensors):
             places = [(bucket, at) for bucket, each in columns for at in range(len(each))]
+            for bucket, _ in (places[at] for at in pair):
+                if bucket.on_host:  # A weight that has outgrown its storage overlaps by chance.
+                    bucket.views(bucket.params, "weight")
             first, second = (places[at][0].label(places[at][1]) for at in pair)
             raise ValueError(
                 f"a tensor of {first} shares memory with one of {second}; weights, gradients and "

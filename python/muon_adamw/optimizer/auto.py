@@ -1,0 +1,280 @@
+"""`AutoMuonAdamW`, which takes the place of `torch.optim.AdamW`."""
+
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from copy import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _core, _groups, compat
+from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, Group, subgroups
+from ..distributed.context import DistributedContext
+from ..routing import Routing
+from ..routing.models import ModelsLike, as_module
+from ..routing.overrides import Override, Overrides
+from ..routing.owners import find_owners
+from ..routing.parameters import Uses, describe_parameters, route_parameters
+from .muon_adamw import MuonAdamW
+
+logger = logging.getLogger("muon_adamw")
+
+_UNSUPPORTED = {
+    "differentiable": "autograd cannot follow the step; use torch.optim.AdamW to differentiate it",
+    "capturable": "the step waits for the device once, so a CUDA graph cannot replay it",
+}
+
+
+class AutoMuonAdamW(MuonAdamW):
+    """`torch.optim.AdamW` with Muon on the hidden matrices, at the same settings.
+
+    It takes AdamW's arguments, with its defaults, and keeps the groups as they are given. It finds
+    the modules that the parameters belong to, and routes them as `route` does. Each matrix's update
+    is scaled to about the descent that AdamW would make (`lr_scale="graft_adamw"`), so a learning
+    rate that was tuned for AdamW carries over. See docs/auto.md.
+
+    Args:
+        params: Tensors, named tensors or groups. A group that names an `algorithm` keeps it.
+        betas: The first is also Muon's momentum, unless `momentum` is given.
+        foreach: Accepted, like `fused`, and without effect.
+        model: The module or modules to route within. Without it, the live ones are searched.
+        overrides: As for `route`, but only to choose `"muon"`, `"adamw"` or a geometry.
+        per_head: As for `route`.
+        reset_muon: Also load checkpoints of `torch.optim.AdamW`. Muon's parameters then start from
+            zero momentum.
+        **options: Those of `MuonAdamW`.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, Tensor]],
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        model: ModelsLike | None = None,
+        overrides: Overrides | None = None,
+        per_head: bool = False,
+        reset_muon: bool = False,
+        **options: Any,
+    ) -> None:
+        if isinstance(params, nn.Module | Tensor | dict):
+            raise TypeError(
+                f"params is a {type(params).__name__}; pass model.parameters() or groups"
+            )
+        if geometry := [name for name in GEOMETRY_OPTIONS if name in options]:
+            raise TypeError(f"{geometry[0]} differs by parameter; set it for some with overrides=")
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("the optimizer got an empty parameter list")
+        options = {"lr_scale": "graft_adamw", "momentum": None, "master_weights": True} | options
+        options.update(betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        super().__init__([], lr, maximize=maximize, **options)
+        self.defaults.update(
+            foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused
+        )
+        self.reset_muon = reset_muon
+        self._request.overrides, self._request.per_head = copy(overrides), per_head
+        self._uses: dict[tuple[int, int], Uses] = {}
+        """By group index and position, because Accelerate replaces the tensors for FSDP2."""
+        self._own_routes: list[Any] = []
+        module = None if model is None else as_module(model)
+        self._add_groups(given if isinstance(given[0], dict) else [{"params": given}], module)
+        if module is not None and "process_group" not in options:
+            self._distributed = DistributedContext.of_model(module)
+
+    def _require_parameters(self) -> None:
+        """Like AdamW it takes empty groups, which `ZeroRedundancyOptimizer` can give a rank."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("reset_muon", "_uses", "_own_routes")
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+    def _add_groups(self, given: list[Any], model: nn.Module | None = None) -> None:
+        old = self.param_groups
+        new = [self._unrouted(index, group) for index, group in enumerate(given, len(old))]
+        uses = self._route(old + new, len(old), model)
+        super()._add_groups(new)
+        self._uses.update(uses)
+        for index, group in enumerate(given, len(old) - len(given)):
+            group.pop("lr_scale", None)
+            group.update(old[index])
+            old[index] = group  # The user's own dict, as in PyTorch.
+        if compat.calling_zero_optimizer():
+            self._own_routes = [group.get(ROUTES_KEY) for group in old]
+
+    def _unrouted(self, index: int, given: Any) -> Group:
+        if not isinstance(given, dict) or "params" not in given:
+            raise TypeError(f"group {index} must be a dict with 'params'")
+        label = _groups.group_label(index, given)
+        group = {"algorithm": AUTO} | given | _groups.read_params(label, given["params"])
+        for key, reason in _UNSUPPORTED.items():
+            if group.get(key, self.defaults[key]):
+                raise ValueError(f"{key}=True is not supported: {reason}")
+        if group["algorithm"] == AUTO and any(map(group.get, GEOMETRY_OPTIONS)):
+            raise ValueError(f"{label} sets a geometry, so it must also say algorithm='muon'")
+        for position, parameter in enumerate(group["params"]):
+            if not isinstance(parameter, Tensor) or nn.parameter.is_lazy(parameter):
+                _groups.check_member(index, group, position, _core.Options({"algorithm": "adamw"}))
+        return group
+
+    def _route(
+        self, groups: list[Group], start: int, model: nn.Module | None
+    ) -> dict[tuple[int, int], Uses]:
+        """Gives the groups from `start` on their routes. The others show what the model is."""
+        places = [
+            (i, at) for i in range(start, len(groups)) for at in range(len(groups[i]["params"]))
+        ]
+        undecided = [group for group in groups[start:] if group["algorithm"] == AUTO]
+        if not undecided:
+            return {}
+        # Each rank of ZeroRedundancyOptimizer has a part of the model, and must see the whole.
+        whole = zero.param_groups if (zero := compat.calling_zero_optimizer()) else groups
+        params = list({id(p): p for group in whole for p in group["params"]}.values())
+        owners = find_owners(params) if model is None else [model]
+        described, overrides = describe_parameters(params, owners, self.overrides)
+        routes = {}
+        if params:
+            named = [(f"parameter_{at}", p, described.get(id(p))) for at, p in enumerate(params)]
+            routing = route_parameters(named, overrides, self._request.per_head)
+            routes = _routes_of(routing.param_groups)
+            matrices = [p for p in params if p.ndim > 1]
+            is_owned = any(id(p) in described for p in matrices)
+            if matrices and all(group["algorithm"] == AUTO for group in groups) and not start:
+                _warn_of_adamw(routing, is_owned)
+            logger.info(
+                "AutoMuonAdamW: %(muon)d elements on Muon, %(adamw)d on AdamW", routing.numel
+            )
+        for group in undecided:
+            positions = defaultdict(list)
+            for position, parameter in enumerate(group["params"]):
+                positions[routes[id(parameter)]].append(position)
+            group[ROUTES_KEY] = tuple((*route, tuple(each)) for route, each in positions.items())
+        return {
+            (index, at): uses
+            for index, at in places
+            if (uses := described.get(id(groups[index]["params"][at])))
+        }
+
+    @property
+    def routing(self) -> Routing:
+        """Where each parameter goes, and why. It prints as a table."""
+        named, overrides = [], []
+        for index, group in enumerate(self.param_groups):
+            names = group.get("param_names") or ()
+            for at, p in enumerate(group["params"]):
+                name = names[at] if len(names) == len(group["params"]) else f"group_{index}.{at}"
+                named.append((name, p, self._uses.get((index, at))))
+            decays = bool(group["weight_decay"])
+            overrides.append(Override(list(map(id, group["params"])), None, decays, {}, {}))
+        by_rule = _routes_of(route_parameters(named, [], self._request.per_head).param_groups)
+        for part in self._subgroups():
+            route = _route_of(part)
+            ids = [id(p) for p in part["params"] if by_rule[id(p)] != route]
+            geometry = (
+                dict(zip(GEOMETRY_OPTIONS, route[1:], strict=True)) if route[0] == "muon" else {}
+            )
+            overrides.append(Override(ids, route[0], None, geometry, {}))
+        return route_parameters(named, overrides, self._request.per_head)
+
+    def _subgroups(self) -> list[Group]:
+        return [part for at, group in enumerate(self.param_groups) for part in subgroups(at, group)]
+
+    def reroute(
+        self,
+        model: ModelsLike | None = None,
+        *,
+        overrides: Overrides | None = None,
+        example_inputs: object = None,
+    ) -> Routing:
+        """Routes the groups' parameters again. Those that change sides start with fresh state."""
+        if model is not None and self._request.lr is not None:  # `from_model` made the groups.
+            return super().reroute(model, overrides=overrides, example_inputs=example_inputs)
+        if example_inputs is not None:
+            raise TypeError(
+                "example_inputs is for the groups that from_model builds; use overrides="
+            )
+        before, groups = self.overrides, [dict(group) for group in self.param_groups]
+        self._request.overrides = before if overrides is None else copy(overrides)
+        try:
+            self._uses = self._route(groups, 0, None if model is None else as_module(model))
+        except BaseException:
+            self._request.overrides = before
+            raise
+        for index, (group, routed) in enumerate(zip(self.param_groups, groups, strict=True)):
+            group.update(routed)
+            for part in subgroups(index, group):
+                for p in part["params"]:
+                    if (_core.MOMENTUM in self.state.get(p, ())) != (part["algorithm"] == "muon"):
+                        self.state.pop(p, None)
+        return self.routing
+
+    def _before_step(self, groups: list[Group]) -> None:
+        # ZeroRedundancyOptimizer loads the groups of the rank that saved into every rank.
+        for group, routes in zip(groups, self._own_routes, strict=False):
+            group.update({ROUTES_KEY: routes} if routes else {})
+        super()._before_step(groups)
+
+    def load_state_dict(self, state_dict: dict[str, Any], *, reset_muon: bool = False) -> None:
+        """Loads a checkpoint with its routing; with `reset_muon`, also one of AdamW."""
+        saved = state_dict.get("param_groups") if isinstance(state_dict, dict) else None
+        if saved and all("betas" in group and _core.FORMAT_KEY not in group for group in saved):
+            if not (reset_muon or self.reset_muon):
+                raise ValueError(
+                    "this is a checkpoint of AdamW, whose moments cannot be read as Muon's "
+                    "momentum, and nothing was changed. Pass reset_muon=True, here or to the "
+                    "constructor, to load it and start Muon's parameters from zero momentum"
+                )
+            state_dict = self._from_adamw(saved, state_dict["state"])
+        super().load_state_dict(state_dict)
+
+    def _from_adamw(self, saved: list[Group], state: dict[Any, Any]) -> dict[str, Any]:
+        sizes = [[len(group["params"]) for group in each] for each in (saved, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"AdamW's checkpoint has groups of {sizes[0]} parameters and this optimizer of "
+                f"{sizes[1]}, and nothing was changed; give it the groups that AdamW had"
+            )
+        groups = [ours | theirs for ours, theirs in zip(self.param_groups, saved, strict=True)]
+        parts = (part for index, group in enumerate(groups) for part in subgroups(index, group))
+        on_muon = {key for part in parts if part["algorithm"] == "muon" for key in part["params"]}
+        return {"param_groups": groups, "state": {k: state[k] for k in state.keys() - on_muon}}
+
+
+def _route_of(group: Group) -> tuple[Any, ...]:
+    shape, sizes, transposed, interleaved = map(group.get, GEOMETRY_OPTIONS)
+    sequences = (each and tuple(each) for each in (shape, sizes))
+    return group["algorithm"], *sequences, bool(transposed), bool(interleaved)
+
+
+def _routes_of(groups: list[Group]) -> dict[int, tuple[Any, ...]]:
+    routes = {}
+    for group in groups:
+        routes.update(dict.fromkeys(map(id, group["params"]), _route_of(group)))
+    return routes
+
+
+def _warn_of_adamw(routing: Routing, is_owned: bool) -> None:
+    """A model never falls back to AdamW in silence."""
+    message = routing.advice
+    if not is_owned:
+        message = (
+            "AutoMuonAdamW found no module that holds its matrices, so all of them go to AdamW; "
+            "pass the model as model=, or give a group algorithm='muon'"
+        )
+    elif not (message or routing.numel["muon"]):
+        message = (
+            "AutoMuonAdamW found no hidden matrix, so all parameters go to AdamW; "
+            "print(optimizer.routing) gives the reasons, and overrides= changes them"
+        )
+    if message:
+        warnings.warn(message, stacklevel=5)

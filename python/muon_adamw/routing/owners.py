@@ -1,0 +1,84 @@
+"""Routes bare parameters, by finding the live modules that they belong to."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from .. import compat
+
+
+def find_owners(params: Sequence[Tensor]) -> list[nn.Module]:
+    """The smallest live modules that hold these parameters, in the order of the parameters.
+
+    A module that holds only a part of what another does, such as a slice of a `Sequential`, is a
+    view of that one, and does not count.
+    """
+    positions = {id(parameter): at for at, parameter in enumerate(params)}
+    owners = _outermost(positions)
+    if sum(map(len, owners.values())) > len(set().union(*owners.values())):
+        # A container that nobody refers to may or may not have been collected yet.
+        owners.clear()
+        gc.collect()
+        owners = _outermost(positions)
+    holders = defaultdict(list)
+    for held in owners.values():
+        for at in held:
+            holders[at].append(held)
+    kept = {m: held for m, held in owners.items() if not any(held < h for h in holders[min(held)])}
+    return sorted(kept, key=lambda module: (min(kept[module]), type(module).__qualname__))
+
+
+def _outermost(positions: dict[int, int]) -> dict[nn.Module, set[int]]:
+    """Of each module without a parent, the smallest part that holds as much; and what that is."""
+    parents: dict[int, list[nn.Module]] = defaultdict(list)
+    direct = {}
+    holders = []
+    for module in compat.live_instances(lambda kind: nn.Module in kind.__mro__):
+        parameters, children = compat.members_of(module)
+        for child in children:
+            parents[id(child)].append(module)
+        if own := {positions[id(p)] for p in parameters if id(p) in positions}:
+            direct[id(module)] = own
+            holders.append(module)
+    relevant_children: dict[int, dict[int, nn.Module]] = {id(module): {} for module in holders}
+    for module in holders:  # It grows by the ancestors.
+        for parent in parents[id(module)]:
+            holders += [parent] * (id(parent) not in relevant_children)
+            relevant_children.setdefault(id(parent), {})[id(module)] = module
+
+    def below(module: nn.Module) -> dict[int, nn.Module]:
+        found = {id(module): module}
+        for each in (queue := [module]):
+            new = {k: child for k, child in relevant_children[id(each)].items() if k not in found}
+            found.update(new)
+            queue += new.values()
+        return found
+
+    def held_by(module: nn.Module) -> set[int]:
+        return set().union(*(direct.get(key, ()) for key in below(module)))
+
+    roots = [module for module in holders if not parents[id(module)]]
+    reached = set().union(*map(below, roots))
+    # A child that refers back to its parent leaves neither without a parent.
+    for module in sorted((m for m in holders if id(m) not in reached), key=_count_modules_first):
+        if id(module) not in reached:
+            roots.append(module)
+            reached.update(below(module))
+
+    owners = {}
+    for module in roots:
+        held, seen = held_by(module), {id(module)}
+        while True:
+            children = [c for key, c in relevant_children[id(module)].items() if key not in seen]
+            whole = [child for child in children if len(held_by(child)) == len(held)]
+            if len(whole) != 1 or id(module) in below(whole[0]):
+                break
+            seen.add(id(module := whole[0]))
+        owners[module] = held
+    return owners
+
+
+def _count_modules_first(module: nn.Module) -> tuple[int, int, str]:
+    return -len(list(module.modules())), -len(list(module.children())), type(module).__qualname__

@@ -1,0 +1,106 @@
+"""`lr_scale="graft_adamw"` against its formulas, and against what AdamW does."""
+
+import pytest
+import reference
+import torch
+from runs import assert_same, hybrid, muon, parameter, params_of, snapshot, train
+
+from muon_adamw import MuonAdamW
+
+GRAFT = {"lr_scale": "graft_adamw", "betas": (0.9, 0.999), "momentum": 0.9, "lr": 0.01}
+
+
+def follow(gradients, dtype=torch.float64, changes=None, **options):
+    """Our updates and those of the formulas, step by step."""
+    options = GRAFT | {"ns_dtype": dtype, "weight_decay": 0.0} | options
+    weight = torch.nn.Parameter(torch.zeros_like(gradients[0], dtype=dtype))
+    optimizer, formulas = MuonAdamW([muon(weight)], **options), reference.Muon(weight, **options)
+    for step, gradient in enumerate(gradients):
+        for settings in (optimizer.param_groups[0], formulas.options):
+            settings.update((changes or {}).get(step, {}))
+        weight.data.fill_(0.01 * bool(options["weight_decay"]))
+        formulas.weight = weight.detach().cpu().double().clone()
+        weight.grad = gradient.to(dtype)
+        optimizer.step()
+        formulas.step(weight.grad)
+        yield weight.detach().cpu().double(), formulas.weight
+
+
+@pytest.mark.parametrize("name", ["auto", "torch", "plain"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((12, 20), {}),
+        ((20, 12), {"nesterov": False, "maximize": True, "eps": 0.1}),
+        ((12, 20), {"betas": (0.9, 0.5)}),  # β₂ is below μ², so the floor holds.
+        ((12, 20), {"betas": (0.0, 0.0), "momentum": 0.0}),
+        ((24, 5), {"muon_shape": (2, 12, 5), "muon_split_sizes": (7, 5), "normuon_beta2": 0.9}),
+        ((12, 7), {"muon_split_sizes": (1, 2), "muon_interleaved": True}),
+        ((5, 12), {"muon_transposed": True, "muon_shape": (3, 4, 5)}),
+        ((12, 20), {"cautious_decay": True, "weight_decay": 0.5}),
+    ],
+    ids=str,
+)
+def test_it_follows_the_formulas_through_a_spike(device, name, shape, options):
+    uneven = torch.logspace(-2, 1, shape[0])[:, None]
+    gradients = [size * uneven * torch.randn(shape) for size in (1, 1, 1e4, 1, 0, 1)]
+    for ours, expected in follow(gradients, ns_backend=name, **options):
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-11)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-9, 1.0, 3e18])
+def test_no_size_of_gradient_overflows_or_underflows(backend, size):
+    gradients = [size * torch.randn(40, 96).clamp(-4, 4) for _ in range(3)]
+    for ours, expected in follow(gradients, torch.float32, ns_backend=backend):
+        assert reference.error(ours, expected) < 1e-4
+
+
+def test_the_default_precision_stays_close(route):
+    gradients = [torch.randn(48, 128) for _ in range(3)]
+    options = {"ns_backend": route.backend, "ns_dtype": torch.bfloat16}
+    for ours, expected in follow([g.to(route.device) for g in gradients], torch.float32, **options):
+        assert reference.error(ours, expected) < 0.02
+
+
+def test_it_can_be_turned_on_and_off_in_mid_run(backend):
+    fixed = {"lr_scale": "match_rms_adamw"}
+    changes = {0: fixed, 3: GRAFT, 5: fixed, 6: GRAFT}
+    gradients = [torch.randn(8, 16) for _ in range(8)]
+    for ours, expected in follow(gradients, changes=changes, ns_backend=backend):
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-11)
+
+
+def test_a_steady_gradient_descends_nine_tenths_as_far_as_under_adamw(backend):
+    ours, theirs = (torch.nn.Parameter(torch.zeros(16, 32)) for _ in range(2))
+    ours.grad = theirs.grad = 0.03 * torch.randn(16, 32).sign()
+    optimizers = (
+        MuonAdamW([muon(ours)], ns_backend=backend, **GRAFT),
+        torch.optim.AdamW([theirs], 0.01, weight_decay=0.1),
+    )
+    for _ in range(5):
+        for optimizer in optimizers:
+            optimizer.step()
+        descents = [float((p.detach() * p.grad).sum()) for p in (ours, theirs)]
+        assert descents[0] == pytest.approx(0.9 * descents[1], rel=1e-3)
+
+
+def test_an_idle_expert_comes_to_rest_and_wakes_with_a_bounded_step(backend):
+    weight = parameter(4, 6)
+    optimizer = train(MuonAdamW([muon(weight)], ns_backend=backend, weight_decay=0, **GRAFT), [0])
+    weight.grad = torch.zeros_like(weight)
+    for step in range(5000):
+        if step == 300:
+            resting = weight.detach().clone()
+        optimizer.step()
+    assert torch.equal(weight, resting)
+    train(optimizer, [1])
+    assert 0 < (weight - resting).square().mean().sqrt() < 2 * GRAFT["lr"]
+
+
+def test_a_gradient_whose_square_overflows_skips_the_step(backend):
+    optimizer = train(hybrid(ns_backend=backend, **GRAFT), [0])
+    before = snapshot(optimizer)
+    params_of(optimizer)[0].grad[0, 0] = 1e20
+    with pytest.warns(RuntimeWarning, match="'wide'"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)
