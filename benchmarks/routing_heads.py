@@ -2,8 +2,8 @@
 
     python benchmarks/routing_heads.py [--example-inputs] [--show] [GLOB ...]
 
-A model has a fault if a head or a router is on Muon. It is also listed if under 90% of the values
-in its hidden matrices are.
+A model has a fault if a head or a router is on Muon. It is also listed if under 90% of the
+elements in its hidden matrices are.
 """
 
 import argparse
@@ -78,7 +78,7 @@ def main():
         low, least = low + (share < LEAST_HIDDEN_SHARE), min(least, share)
     print(
         f"{len(names)} models: {missed} of {heads} heads are on Muon, and "
-        f"{on_muon / max(hidden, 1):.2%} of hidden values. The lowest share is {least:.1%}, and "
+        f"{on_muon / max(hidden, 1):.2%} of hidden elements. The lowest share is {least:.1%}, and "
         f"{low} are under {LEAST_HIDDEN_SHARE:.0%}."
     )
     return int(missed > 0)

@@ -73,7 +73,7 @@ def outliers(routing):
     for row in rows:
         is_large = row["reason"] == "unknown role" and row["numel"] / row["count"] >= LARGE_UNKNOWN
         if is_large or "guess" in row["reason"]:
-            yield f"{row['names'][0]}: {row['reason']}, {row['numel']:,} values"
+            yield f"{row['names'][0]}: {row['reason']}, {row['numel']:,} elements"
 
 
 def main():

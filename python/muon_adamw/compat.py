@@ -4,12 +4,17 @@ import _signal  # type: ignore[import-not-found]
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 foreach_add_ = torch._foreach_add_
 foreach_mul = torch._foreach_mul
@@ -17,6 +22,27 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_sub_ = torch._foreach_sub_
 fused_adamw_ = torch._fused_adamw_
+
+# A module's own tables. The public iterators skip repeats, are slower, and cannot be written to.
+own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = attrgetter("_buffers")
+submodules: Callable[[nn.Module], dict[str, nn.Module | None]] = attrgetter("_modules")
+forward_pre_hooks = attrgetter("_forward_pre_hooks")
+
+# Children through which torch.compile, activation checkpointing and FSDP1 hold the real module.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+CONVOLUTION_CLASS, WEIGHT_NORM_CLASS = "_ConvNd", "_WeightNorm"
+
+# The names of operators, as a dispatch mode sees them.
+is_mutating = attrgetter("_schema.is_mutable")
+PRODUCT_OPERATORS = {
+    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "linear", "matmul", "_addmm_activation"),
+    *("_grouped_mm", "_scaled_mm", "_int_mm", "_trilinear", "convolution", "_convolution"),
+    *("conv_tbc", "mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps"),
+}
+COPY_OPERATORS = {"cat", "stack", "clone", "_to_copy", "_unsafe_view"}
+CHOICE_OPERATORS = {"_softmax", "_safe_softmax", "_log_softmax", "topk", "argmax", "sort"}
+EMBEDDING_PREFIXES = ("embedding", "_embedding_bag")
 
 # Those of `signal` convert every result to an enum, which would double the cost of a small step.
 get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
@@ -53,6 +79,18 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     """Whether the model is inside its `join()` block."""
     return bool(wrapper._join_config.enable)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Among so many new objects, the collector would double the time to route a large model."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def live_instances(is_wanted: Callable[[type], bool]) -> list[Any]:

@@ -35,7 +35,7 @@ def test_gpt2_as_editors_save_it(tmp_path, capsys, encoding):
     table = capsys.readouterr().out
     assert "embedding, tied to lm_head.weight" in table
     assert f"Muon {12 * 12 * 768**2:,} (68.3%)" in table
-    assert "= 124,439,808 trainable values" in table
+    assert "= 124,439,808 trainable elements" in table
 
 
 def test_options_reach_the_routing(tmp_path, capsys):

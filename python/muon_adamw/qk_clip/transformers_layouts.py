@@ -37,7 +37,7 @@ def layout_of(attention: Any) -> QKLayout:
         return QKLayout(attention.num_heads, head_dim, tuple(rows))
     # Routing's rules know how each family packs its fused projection.
     for rule in reversed(rules_for(type(attention))):
-        for name, entry in (rule(attention) if callable(rule) else rule).items():
+        for name, entry in rule.entries(attention).items():
             if isinstance(entry, Layout) and (layout := _fused(parts.get(name), entry)):
                 return layout
     raise ValueError("the rows of its queries and keys are not known")

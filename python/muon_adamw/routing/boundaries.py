@@ -1,7 +1,5 @@
 """Finds the layers at the two ends of a model: those on raw input, and the output heads."""
 
-from collections.abc import Iterator
-
 from torch import nn
 
 from .dataflow import Findings, apply_findings
@@ -131,15 +129,7 @@ def _mark_vocabulary_heads(linears: list[Layer], vocabularies: set[int], widths:
         is_read = layer.outputs == next_inputs or layer.outputs in siblings_read
         if layer.outputs in vocabularies and not is_read and layer.is_open:
             ends_its_block = not siblings_read and layer.inputs in widths
-            if ends_its_block or not any(_listed_blocks(layer.node)):
+            if ends_its_block or not layer.node.is_in_block((nn.ModuleList, nn.Sequential)):
                 layer.assign("head")
         siblings_read.add(layer.inputs)
         next_inputs = layer.inputs
-
-
-def _listed_blocks(node: Node) -> Iterator[Node]:
-    """The ancestors of a node that are entries of a list of modules."""
-    for block in node.lineage():
-        holder = block.parent and block.parent.module
-        if block is not node and isinstance(holder, nn.ModuleList | nn.Sequential):
-            yield block

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._core import RoutingError
+from .._dtensors import is_dtensor
 from .example import as_arguments, undone_afterwards
 from .layers import Layer
 from .models import Models
@@ -81,7 +82,7 @@ def _run(
 ) -> tuple[Trace, Flow, Flow]:
     """The trace of one pass, the flow into its predictions, and the flow into its states."""
     name = type(model).__name__
-    if any(hasattr(use.parameter, "device_mesh") for use in uses):
+    if any(is_dtensor(use.parameter) for use in uses):
         raise RoutingError(
             f"example_inputs cannot be followed through {name}, whose weights are sharded. Print "
             "route(model, example_inputs=...) before sharding, and name its heads in overrides."

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..compat import own_buffers, own_parameters, submodules, tree_leaves, tree_map_only
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -69,17 +70,17 @@ def _keep_modules(stack: ExitStack, model: nn.Module) -> None:
     """Attributes come back with the buffers, since a cache often has a part in each."""
     copies: dict[int, Tensor] = {}
     for module in model.modules():
-        attributes = vars(module)
-        for table in (attributes, module._parameters, module._buffers, module._modules):
+        attributes, buffers = vars(module), own_buffers(module)
+        for table in (attributes, buffers, own_parameters(module), submodules(module)):
             stack.callback(_restore_entries, table, dict(table))
         for value in attributes.values():
             if isinstance(value, torch.Generator):
                 stack.callback(value.set_state, value.get_state())
-        for name, buffer in module._buffers.items():
+        for name, buffer in buffers.items():
             if buffer is not None:
                 if id(buffer) not in copies:
                     copies[id(buffer)] = buffer.clone()
-                module._buffers[name] = copies[id(buffer)]
+                buffers[name] = copies[id(buffer)]
 
 
 def _restore_entries(table: dict[str, Any], entries: dict[str, Any]) -> None:

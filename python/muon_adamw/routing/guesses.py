@@ -62,19 +62,10 @@ def guess_roles(
 
 def _ends_of_library_model(model: _Part) -> list[Layer]:
     """Its blocks are hidden whatever their widths, and it would have named another wide head."""
-    ends = [end for end in model.ends if not _is_in_block(end.node, model.node)]
+    ends = [end for end in model.ends if not end.node.is_in_block(_LISTS, below=model.node)]
     if ends and any(use.node.role == "head" for _, use in model.node.named_uses()):
         return [end for end in ends if end.is_narrow]
     return ends
-
-
-def _is_in_block(node: Node, model: Node) -> bool:
-    block = node.parent
-    while block is not model and block is not None and block.parent is not None:
-        if isinstance(block.parent.module, _LISTS):
-            return True
-        block = block.parent
-    return False
 
 
 def _forward(node: Node) -> object:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
+from .. import compat
+
 ModelsLike = nn.Module | Iterable[nn.Module | Tensor] | Mapping[str, nn.Module | Tensor]
 
 
@@ -13,13 +15,16 @@ class Models(nn.Module):
     def __init__(self, members: Mapping[str, nn.Module | Tensor]) -> None:
         super().__init__()
         for key, member in members.items():
-            if not isinstance(member, nn.Module | nn.Parameter):
+            # Not setattr, which refuses keys such as "train" or "a.b".
+            if isinstance(member, nn.Module):
+                compat.submodules(self)[key] = member
+            elif isinstance(member, nn.Parameter):
+                compat.own_parameters(self)[key] = member
+            else:
                 raise TypeError(
                     f"entry {key} of the models is a {type(member).__name__}; pass each as a "
                     "torch.nn.Module or a torch.nn.Parameter"
                 )
-            # Not setattr, which refuses keys such as "train" or "a.b".
-            (self._modules if isinstance(member, nn.Module) else self._parameters)[key] = member  # type: ignore[assignment]
 
 
 def as_module(models: ModelsLike) -> nn.Module:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import _core
+from .. import _core, compat
 from .._core import Route
 from . import table
 from .boundaries import mark_boundaries
@@ -50,6 +50,7 @@ def route(
     return route_and_observe(model, overrides, per_head, example_inputs, {})[0]
 
 
+@compat.collector_paused()  # Until the tree is freed, so that the collector never walks it.
 def route_and_observe(
     model: ModelsLike,
     overrides: Overrides | None,
@@ -67,14 +68,14 @@ def route_and_observe(
         resolved = resolve(tree, overrides)
         asked = algorithms_asked(resolved)
         described = describe(tree, lambda p: p.requires_grad and asked.get(id(p)) != EXCLUDE)
-        parameters = {use.name: use.parameter for use in tree.uses}
-        parameters = {use.wrapped_name: use.parameter for use in tree.uses} | parameters
+        parameters = {use.wrapped_name: use.parameter for use in tree.uses}
+        parameters |= {use.name: use.parameter for use in tree.uses}
         routing = Routing(_core.route(described, resolved, per_head), resolved, parameters)
     if per_head and not any(layout and layout.head_dim for *_, layout, _, _ in described):
         warnings.warn(
             "per_head=True changed nothing: no trainable attention projection has a known head "
             "size. Declare one with register_rule(MyAttention, {'qkv': Layout(3, head_dim=64)}).",
-            stacklevel=3,
+            stacklevel=4,
         )
     return routing, findings
 
@@ -153,7 +154,7 @@ class Routing(Mapping[str, Route]):
 
     @property
     def numel(self) -> dict[str, int]:
-        """How many trainable values `"muon"` and `"adamw"` each get."""
+        """How many trainable elements `"muon"` and `"adamw"` each get."""
         return self._decisions.numel()
 
     @property

@@ -18,18 +18,20 @@ def apply_rules(tree: Tree) -> None:
     rules = {cls: rules_for(cls) for cls in {type(node.module) for node in tree.nodes}}
     for node in reversed(tree.nodes):
         for rule in rules[type(node.module)]:
-            for key, value in (rule(node.module) if callable(rule) else rule).items():
-                _declare(node, key, value)
+            for key, value in rule.entries(node.module).items():
+                _declare(node, key, value, must_exist=not rule.is_built_in)
 
 
-def _declare(owner: Node, key: str, value: str | Layout) -> None:
-    if not isinstance(value, str | Layout):
+def _declare(owner: Node, key: str, value: str | Layout, must_exist: bool) -> None:
+    if not isinstance(value, (str, Layout)):
         raise TypeError(f"{_rule(owner)} gives {value!r} for {key!r}; give a role or a Layout")
     node, path = owner, key.split(".") if key else []
     while path and path[0] in node.children:
         node = node.children[path.pop(0)]
-    if len(path) == 1 and any(use.attribute == path[0] for use in node.uses):
+    if len(path) == 1 and path[0] in [use.attribute for use in node.uses]:
         _declare_parameter(node, path[0], value)
+    elif path and not must_exist:
+        return
     elif path:
         known = ", ".join(map(repr, [*(use.attribute for use in node.uses), *node.children]))
         raise RoutingError(f"{_rule(owner)} names {key!r}, which it lacks. Use one of: {known}.")

@@ -5,8 +5,8 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-_HEADINGS = ("parameter", "count", "matrices", "values", "reason")
-_NUMERIC = ("count", "values")
+_HEADINGS = ("parameter", "count", "matrices", "elements", "reason")
+_NUMERIC = ("count", "elements")
 
 
 def as_text(summary: dict[str, Any]) -> str:
@@ -42,7 +42,7 @@ def as_html(summary: dict[str, Any]) -> str:
 def _sections(summary: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, ...]]]]:
     for group, members in groupby(summary["rows"], key=lambda row: row["group"]):
         rows = list(members)
-        yield f"{group}: {sum(row['numel'] for row in rows):,} values", list(map(_cells, rows))
+        yield f"{group}: {sum(row['numel'] for row in rows):,} elements", list(map(_cells, rows))
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
@@ -60,7 +60,7 @@ def _footer(summary: dict[str, Any]) -> list[str]:
     share = muon / max(muon + adamw, 1)
     state, baseline = summary["state_bytes"], summary["adamw_only_state_bytes"]
     lines = [
-        f"Muon {muon:,} ({share:.1%}) + AdamW {adamw:,} = {muon + adamw:,} trainable values",
+        f"Muon {muon:,} ({share:.1%}) + AdamW {adamw:,} = {muon + adamw:,} trainable elements",
         f"Optimizer state: {_scaled(state, 'B')} (AdamW alone: {_scaled(baseline, 'B')})",
         f"Newton-Schulz: {_scaled(summary['newton_schulz_flops'], 'FLOP')} a step",
     ]

@@ -11,23 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-_PRODUCTS = {
-    *("mm", "addmm", "bmm", "baddbmm", "addbmm", "linear", "matmul", "_addmm_activation"),
-    *("_grouped_mm", "_scaled_mm", "_int_mm", "_trilinear", "convolution", "_convolution"),
-    *("conv_tbc", "mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps"),
-}
-_COPIES = {"cat", "stack", "clone", "_to_copy", "_unsafe_view"}
-_CHOICES = {"_softmax", "_safe_softmax", "_log_softmax", "topk", "argmax", "sort"}
+from .. import compat
+
 # A gate's scores come from one layer, or from two if it adds learned noise.
 _MOST_SCORING_LAYERS = 2
 
 
 class Flow(NamedTuple):
-    """Where a tensor's values came from."""
+    """Where a tensor's elements came from."""
 
     weights: int = 0
     """The matrices of which it is a transformed copy, not yet applied to anything."""
@@ -43,14 +36,14 @@ def merged(flows: Iterable[Flow]) -> Flow:
     return Flow(*(reduce(or_, masks) for masks in zip(Flow(), *flows, strict=True)))
 
 
-class Trace(TorchDispatchMode):
+class Trace(compat.TorchDispatchMode):
     """Records what the output of each of `matrices` is used for, while it is the active mode."""
 
     def __init__(self, matrices: Sequence[Tensor], layer_weights: int) -> None:
         super().__init__()
         self._flows = WeakIdKeyDictionary()
         self._layer_weights = layer_weights
-        self._overwritten: dict[int, tuple[Tensor, Tensor]] = {}
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
         self._originals: dict[int, list[Tensor]] = {}
         self.applied = self.on_raw_input = self.feeding = self.residual = 0
         self.attended = self.choosing = self.squashed = self.multiplying = 0
@@ -70,32 +63,34 @@ class Trace(TorchDispatchMode):
             self._originals.setdefault(id(_memory(parameter)), []).append(parameter)
 
     def restore_parameters(self) -> None:
-        for parameter, values in self._overwritten.values():
-            parameter.data.copy_(values)
+        for parameter, before in self._overwritten:
+            parameter.data.copy_(before)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         operands = _tensors((args, kwargs))
-        if func._schema.is_mutable:
+        if is_mutating := compat.is_mutating(func):
             for operand in operands:
                 for parameter in self._originals.pop(id(_memory(operand)), ()):
-                    self._overwritten[id(parameter)] = parameter, parameter.clone()
+                    self._overwritten.append((parameter, parameter.clone()))
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__.removesuffix("_")
         # A view shares the memory, and so the flow. A tensor "like" another takes none of it.
         if not func.is_view and not name.endswith("_like") and not name.startswith("new_"):
             flow = self._follow(func, name, args, [self.flow_of(each) for each in operands])
-            written = args[0] if func._schema.is_mutable and result is None else None
+            written = args[0] if is_mutating and result is None else None
             for tensor in _tensors((result, written)):
                 self._record(tensor, flow)
         return result
 
     def _follow(self, func: Any, name: str, args: tuple[Any, ...], flows: list[Flow]) -> Flow:
         flow = merged(flows)
-        if name.startswith(("embedding", "_embedding_bag")) and flow.weights:
+        if name.startswith(compat.EMBEDDING_PREFIXES) and flow.weights:
             return Flow(0, flow.weights, flow.passed | flow.sources)
-        is_product = name in _PRODUCTS or (func.namespace != "aten" and flow.weights != 0)
+        is_product = name in compat.PRODUCT_OPERATORS or (
+            func.namespace != "aten" and flow.weights != 0
+        )
         if is_product and name == "convolution" and _is_depthwise(args[1], groups=args[8]):
             return Flow(0, flow.sources, flow.passed)
         if is_product and flow.weights:
@@ -107,7 +102,7 @@ class Trace(TorchDispatchMode):
         is_biased = name == "add" and len(signals) == 1
         # A table that is added to a signal has had its effect, but a modulated weight has not.
         weights = flow.weights & self._layer_weights if signals else flow.weights
-        unchanged = flow.unchanged if name in _COPIES or is_biased else 0
+        unchanged = flow.unchanged if name in compat.COPY_OPERATORS or is_biased else 0
         return Flow(weights, flow.sources, flow.passed, unchanged)
 
     def _apply(self, flow: Flow) -> Flow:
@@ -127,14 +122,14 @@ class Trace(TorchDispatchMode):
         elif name in ("mul", "bmm") and len(signals) == 2:
             self.multiplying |= flow.sources
         elif flow.sources.bit_count() <= _MOST_SCORING_LAYERS:
-            if name in _CHOICES:
+            if name in compat.CHOICE_OPERATORS:
                 self.choosing |= flow.sources & ~self.attended
             elif name == "sigmoid":
                 self.squashed |= flow.sources
 
 
-def _tensors(values: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+def _tensors(nested: object) -> list[Tensor]:
+    return [leaf for leaf in compat.tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def _memory(tensor: Tensor) -> object:

@@ -1,22 +1,20 @@
 """A model as a tree, seen through the wrappers that rename, copy or hide its modules."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 
+from .. import compat
 from .._core import RoutingError
 from .._dtensors import flattening_fault
 from .rules import Layout
 
-# Children through which torch.compile, activation checkpointing and FSDP1 hold the real module.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-# Children of PEFT's wrappers that are the layer itself, or trainable copies of it.
-_PEFT_LAYER = ("base_layer", "original_module", "modules_to_save")
+_PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +49,15 @@ class Node:
         for key, child in self.children.items():
             yield from child.named_uses(f"{prefix}{key}.")
 
+    def is_in_block(self, lists: tuple[type, ...], below: "Node | None" = None) -> bool:
+        """Whether one of its ancestors, short of `below`, is an entry in such a list of modules."""
+        block = self.parent
+        while block is not below and block is not None and block.parent is not None:
+            if isinstance(block.parent.module, lists):
+                return True
+            block = block.parent
+        return False
+
     def inherited_role(self) -> str | None:
         node = self
         while node.role is None and node.parent is not None:
@@ -81,60 +88,61 @@ class Tree:
         self.nodes = [self.root]
         self.uses: list[Use] = []
         self.nodes_of: dict[int, list[Node]] = {}
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()
 
-    def _visit(self, module: nn.Module, node: Node, path: str, wrapped_path: str) -> None:
-        self._open.add(id(module))
+    def visit(self, module: nn.Module, node: Node, path: str, wrapped_path: str) -> None:
+        node.module = module  # The innermost of a wrapper's, and the last of several copies.
         self.nodes_of.setdefault(id(module), []).append(node)
-        for key, parameter in module._parameters.items():
+        for key, parameter in compat.own_parameters(module).items():
             if parameter is not None:
                 attribute, is_gain = _hooked_attribute(module, key)
                 self._add(Use(parameter, node, attribute, path + key, wrapped_path + key, is_gain))
-        for key, child in module._modules.items():
-            # A child that is also an ancestor is a back reference.
-            if child is not None and id(child) not in self._open:
-                self._visit_child(module, node, key, child, path, f"{wrapped_path}{key}.")
-        self._open.remove(id(module))
+        if compat.submodules(module):
+            self._visit_children(module, node, path, wrapped_path)
 
-    def _visit_child(
-        self, module: nn.Module, node: Node, key: str, child: nn.Module, path: str, wrapped: str
-    ) -> None:
-        is_parallel = isinstance(module, DistributedDataParallel | nn.DataParallel)
-        if key in _WRAPPED or (is_parallel and key == "module"):
-            node.module = child
-            return self._visit(child, node, path, wrapped)
-        path = f"{path}{key}."
+    def _visit_children(self, module: nn.Module, node: Node, path: str, wrapped_path: str) -> None:
+        self._ancestors.add(id(module))
         is_peft = hasattr(type(module), "adapter_layer_names")
-        if is_peft and key in _PEFT_LAYER:
-            layers = child._modules if key == "modules_to_save" else {"": child}
-            for name, layer in layers.items():
-                if layer is not None:
-                    node.module, suffix = layer, name and f"{name}."
-                    self._visit(layer, node, path + suffix, wrapped + suffix)
-        elif isinstance(child, ParametrizationList) and node.parent is not None:
-            self._visit_parametrized(child, node, key, path, wrapped)
-        else:
-            self._visit(child, self._child(node, key, child, is_peft), path, wrapped)
+        for key, child in compat.submodules(module).items():
+            if child is None or id(child) in self._ancestors:  # The latter is a back reference.
+                continue
+            inner, wrapped = f"{path}{key}.", f"{wrapped_path}{key}."
+            if key in compat.WRAPPED_CHILDREN or (
+                key == "module" and isinstance(module, _PARALLEL)
+            ):
+                self.visit(child, node, path, wrapped)
+            elif is_peft and key == "modules_to_save":  # Trainable copies of the layer.
+                for name, copy in child.named_children():
+                    self.visit(copy, node, f"{inner}{name}.", f"{wrapped}{name}.")
+            elif is_peft and key in ("base_layer", "original_module"):
+                self.visit(child, node, inner, wrapped)
+            elif isinstance(child, ParametrizationList) and node.parent is not None:
+                self._visit_parametrized(child, node.parent, key, inner, wrapped)
+            else:
+                if key not in node.children:
+                    node.children[key] = Node(child, node, is_peft or node.is_adapter)
+                    self.nodes.append(node.children[key])
+                self.visit(child, node.children[key], inner, wrapped)
+        self._ancestors.remove(id(module))
 
     def _visit_parametrized(
-        self, originals: ParametrizationList, node: Node, attribute: str, path: str, wrapped: str
+        self, originals: ParametrizationList, owner: Node, attribute: str, path: str, wrapped: str
     ) -> None:
-        owner = node.parent or node
-        is_weight_norm = type(originals[0]).__name__ == "_WeightNorm"
+        is_weight_norm = type(originals[0]).__name__ == compat.WEIGHT_NORM_CLASS
         for key, parameter in originals.named_parameters(remove_duplicate=False):
             is_weight = key == "original" or (is_weight_norm and key == "original1")
             is_gain = is_weight_norm and key == "original0"
             name = attribute if is_weight else key
             self._add(Use(parameter, owner, name, path + key, wrapped + key, is_gain))
 
-    def _child(self, node: Node, key: str, module: nn.Module, is_adapter: bool) -> Node:
-        if key not in node.children:
-            node.children[key] = Node(module, node, is_adapter or node.is_adapter)
-            self.nodes.append(node.children[key])
-        return node.children[key]
-
     def _add(self, use: Use) -> None:
-        _check_whole(use)
+        if fault := flattening_fault(use.parameter):
+            raise RoutingError(f"{use.name!r} {fault}.")
+        if is_lazy(use.parameter):
+            raise RoutingError(
+                f"{use.name!r} belongs to a lazy module and has no shape yet. "
+                "Run one batch through the model first."
+            )
         use.node.uses.append(use)
         self.uses.append(use)
 
@@ -144,36 +152,21 @@ def read_tree(model: nn.Module) -> Iterator[Tree]:
     """The model's tree, for the length of the block."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected the model, a torch.nn.Module, not a {type(model).__name__}")
-    tree, was_collecting = Tree(model), gc.isenabled()
-    # With so many new objects, the collector would walk a large model again and again.
-    gc.disable()
+    tree = Tree(model)
     try:
-        tree._visit(model, tree.root, "", "")
-        yield tree
+        with compat.collector_paused():
+            tree.visit(model, tree.root, "", "")
+            yield tree
     finally:
         # Cycles left here would keep a deleted model's weights in memory.
         for node in tree.nodes:
             node.children.clear()
             node.uses.clear()
-        for contents in (tree.nodes, tree.uses, tree.nodes_of):
-            contents.clear()
-        if was_collecting:
-            gc.enable()
 
 
 def _hooked_attribute(module: nn.Module, key: str) -> tuple[str, bool]:
     """Undo the renaming by hook-based weight norm, spectral norm and pruning."""
     stem, _, suffix = key.rpartition("_")
-    if suffix in ("g", "v", "orig") and module._forward_pre_hooks and stem in vars(module):
+    if suffix in ("g", "v", "orig") and compat.forward_pre_hooks(module) and stem in vars(module):
         return stem, suffix == "g"
     return key, False
-
-
-def _check_whole(use: Use) -> None:
-    if fault := flattening_fault(use.parameter):
-        raise RoutingError(f"{use.name!r} {fault}.")
-    if isinstance(use.parameter, nn.UninitializedParameter):
-        raise RoutingError(
-            f"{use.name!r} belongs to a lazy module and has no shape yet. "
-            "Run one batch through the model first."
-        )

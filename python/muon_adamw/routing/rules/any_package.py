@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ...compat import own_parameters, submodules
 from .registry import Entries, Layout, Rule
 
 _HEAD_SIZES = ("head_dim", "attention_head_size", "head_size", "key_value_proj_dim", "dim_head")
@@ -28,7 +29,7 @@ def last_layers(*names: str) -> Callable[[Any], Entries]:
     """Each named member is a head, or a `Sequential` whose last layer is."""
 
     def entries(module: Any) -> Entries:
-        members = ((name, module._modules.get(name) if name else module) for name in names)
+        members = ((name, submodules(module).get(name) if name else module) for name in names)
         return {_last_layer(name, member): "head" for name, member in members if member is not None}
 
     return entries
@@ -37,14 +38,14 @@ def last_layers(*names: str) -> Callable[[Any], Entries]:
 def _last_layer(name: str, module: nn.Module) -> str:
     if not isinstance(module, nn.Sequential):
         return name
-    for key, child in reversed(module._modules.items()):
+    for key, child in reversed(submodules(module).items()):
         if child is not None and any(parameter.ndim > 1 for parameter in child.parameters()):
             return _last_layer(f"{name}.{key}".lstrip("."), child)
     return name
 
 
 def _heads(module: Any) -> Entries:
-    sizes = {name: head_dim(module, name) for name in _PROJECTIONS if name in module._modules}
+    sizes = {name: head_dim(module, name) for name in _PROJECTIONS if name in submodules(module)}
     return {name: Layout(head_dim=size) for name, size in sizes.items() if size}
 
 
@@ -56,17 +57,17 @@ def _gains(module: Any) -> Entries:
 
 def _any_module(module: Any) -> Entries:
     # The log of a state-space layer's rates, which the authors of Mamba keep from decay.
-    rates = {"A_log": "gain"} if "A_log" in module._parameters else {}
-    return {**rates, **_linear_router(module)} if "experts" in module._modules else rates
+    rates = {"A_log": "gain"} if "A_log" in own_parameters(module) else {}
+    return {**rates, **_linear_router(module)} if "experts" in submodules(module) else rates
 
 
 def _linear_router(module: Any) -> Entries:
     """A plain linear layer beside `experts` that gives one score for each of them."""
-    experts = module._modules["experts"]
+    experts = submodules(module)["experts"]
     count = len(experts) if isinstance(experts, Sized) else getattr(experts, "num_experts", -1)
     return {
         name: "router"
-        for name, child in module._modules.items()
+        for name, child in submodules(module).items()
         if getattr(child, "out_features", None) == count
     }
 

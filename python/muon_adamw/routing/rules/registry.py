@@ -46,7 +46,31 @@ Entries = Mapping[str, str | Layout]
 Rule = Entries | Callable[[Any], Entries]
 ModuleType = type[nn.Module] | str
 
-_rules: OrderedDict[int, tuple[ModuleType, Rule]] = OrderedDict()
+
+@dataclass(frozen=True, slots=True)
+class RegisteredRule:
+    module_type: ModuleType
+    rule: Rule
+    is_built_in: bool = False
+    """Libraries change their modules between versions. So one of our own rules is dropped if it
+    reads a missing attribute, as is its entry for a missing part, and the weight stays whole."""
+
+    def names(self, cls: type) -> bool:
+        if not isinstance(self.module_type, str):
+            return cls is self.module_type
+        return fnmatchcase(f"{cls.__module__.partition('.')[0]}.{cls.__name__}", self.module_type)
+
+    def entries(self, module: nn.Module) -> Entries:
+        try:
+            return self.rule(module) if callable(self.rule) else self.rule
+        except AttributeError:
+            if self.is_built_in:
+                return {}
+            raise
+
+
+_built_in: list[RegisteredRule] = []
+_registered: OrderedDict[int, RegisteredRule] = OrderedDict()
 
 
 def register_rule(module_type: ModuleType, rule: Rule) -> RemovableHandle:
@@ -71,60 +95,19 @@ def register_rule(module_type: ModuleType, rule: Rule) -> RemovableHandle:
         raise TypeError(f"register_rule needs a module class or a glob, not {module_type!r}")
     if not isinstance(rule, Mapping) and not callable(rule):
         raise TypeError(f"a rule is a mapping such as {{'weight': 'hidden'}}, not {rule!r}")
-    handle = RemovableHandle(_rules)
-    _rules[handle.id] = (module_type, rule)
+    handle = RemovableHandle(_registered)
+    _registered[handle.id] = RegisteredRule(module_type, rule)
     return handle
 
 
-def _names(cls: type, module_type: ModuleType) -> bool:
-    if not isinstance(module_type, str):
-        return cls is module_type
-    return fnmatchcase(f"{cls.__module__.partition('.')[0]}.{cls.__name__}", module_type)
-
-
-def rules_for(cls: type) -> list[Rule]:
-    """The rules that apply to a class, weakest first."""
-    return [
-        rule
-        for base in reversed(cls.__mro__)
-        for module_type, rule in _rules.values()
-        if _names(base, module_type)
-    ]
-
-
 def register_library(package: str, rules: Mapping[str, Rule]) -> None:
-    """Register our own rules, each under space-separated class-name globs.
-
-    Libraries change their modules between versions. So an entry for something that a module lacks
-    is dropped, as is a rule that reads a missing attribute, and the weight stays whole.
-    """
+    """Register our own rules, each under space-separated class-name globs."""
     for patterns, rule in rules.items():
         for pattern in patterns.split():
-            register_rule(f"{package}.{pattern}", _tolerant(rule))
+            _built_in.append(RegisteredRule(f"{package}.{pattern}", rule, is_built_in=True))
 
 
-def _tolerant(rule: Rule) -> Rule:
-    def entries(module: nn.Module) -> Entries:
-        try:
-            found = rule(module) if callable(rule) else rule
-        except AttributeError:
-            return {}
-        return {key: value for key, value in found.items() if _has(module, key)}
-
-    return entries
-
-
-def _has(module: nn.Module, key: str) -> bool:
-    child, dot, rest = key.partition(".")
-    if dot:
-        holder = module._modules.get(child)
-        return holder is not None and _has(holder, rest)
-    # Not hasattr: reading a parametrized weight computes it, and may advance its state.
-    return (
-        not key
-        or module._parameters.get(key) is not None
-        or module._modules.get(key) is not None
-        or key in getattr(module._modules.get("parametrizations"), "_modules", ())
-        or f"{key}_v" in module._parameters
-        or f"{key}_orig" in module._parameters
-    )
+def rules_for(cls: type) -> list[RegisteredRule]:
+    """The rules that apply to a class, weakest first."""
+    rules = [*_built_in, *_registered.values()]
+    return [rule for base in reversed(cls.__mro__) for rule in rules if rule.names(base)]

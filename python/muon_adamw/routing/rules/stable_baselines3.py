@@ -1,5 +1,7 @@
 """Rules for the policies of stable-baselines3, whose subclasses in sb3-contrib share them."""
 
+from torch import nn
+
 from .any_package import last_layers
 from .registry import Rule
 
@@ -9,7 +11,7 @@ RULES: dict[str, Rule] = {
     "Actor": last_layers("mu", "log_std"),
     "ContinuousCritic": lambda m: last_layers(*(f"qf{at}" for at in range(m.n_critics)))(m),
     # With state-dependent exploration, the standard deviations are a table.
-    "BasePolicy": lambda m: {"log_std": "bias"} if "log_std" in m._parameters else {},
+    "BasePolicy": lambda m: {"log_std": "bias"} if isinstance(m.log_std, nn.Parameter) else {},
     "MlpExtractor BaseFeaturesExtractor": {"": "hidden"},
     "NatureCNN": {"cnn.0": "input"},
 }

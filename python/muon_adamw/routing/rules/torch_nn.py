@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from ... import compat
 from .registry import Entries, Layout, Rule
 
 _WHOLE = Layout()
@@ -21,8 +22,9 @@ def _attention(module: nn.MultiheadAttention) -> Entries:
 def _recurrent(gates: int) -> Rule:
     def entries(module: nn.Module) -> Entries:
         layouts = {"weight_ih": Layout(gates), "weight_hh": Layout(gates), "weight_hr": _WHOLE}
-        names = getattr(module, "_flat_weights_names", layouts)
-        return {name: layouts[name[:9]] for name in names if name[:9] in layouts}
+        layers = [f"_l{index}" for index in range(getattr(module, "num_layers", 0))]
+        suffixes = ["", *layers, *(f"{layer}_reverse" for layer in layers)]
+        return {name + suffix: layout for name, layout in layouts.items() for suffix in suffixes}
 
     return entries
 
@@ -31,7 +33,7 @@ RULES: dict[str, Rule] = {
     "Linear": {"weight": _WHOLE},
     # A transposed convolution stores (in, out, *kernel): the weight of the convolution that it
     # is the adjoint of. Both share one matrix, up to a transposition that Muon commutes with.
-    "_ConvNd": lambda m: {"weight": Layout(stack=m.groups, kernel=True)},
+    compat.CONVOLUTION_CLASS: lambda m: {"weight": Layout(stack=m.groups, kernel=True)},
     "Embedding EmbeddingBag": {"": "embedding"},
     "AdaptiveLogSoftmaxWithLoss": {"": "head"},
     "MultiheadAttention": _attention,

@@ -86,7 +86,7 @@ def _experts(m: Any, interleaved: bool = False) -> Entries:
 def _projection_heads(m: Any) -> Entries:
     """CLIP and its kin end each tower in a plain linear layer, and name no output embeddings."""
     names = ("text_projection", "visual_projection")
-    return {name: "head" for name in names if hasattr(m._modules.get(name), "out_features")}
+    return {name: "head" for name in names if hasattr(getattr(m, name, None), "out_features")}
 
 
 def _dbrx_experts(m: Any) -> Entries:
