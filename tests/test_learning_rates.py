@@ -5,6 +5,7 @@ import copy
 import pytest
 import timm
 import torch
+from lightning.pytorch.tuner.lr_finder import _ExponentialLR
 from runs import assert_same, hybrid, muon, parameter, snapshot, train
 from timm.optim import param_groups_layer_decay
 from timm.scheduler import CosineLRScheduler
@@ -105,7 +106,7 @@ class ByHand:
     def step(self):
         self.count += 1
         for group in self.groups:
-            group["lr"] = self.peak * self.count / 100
+            group["lr"] = self.peak * self.count / 30
 
 
 LEVELLING = {
@@ -138,15 +139,25 @@ def test_a_schedule_that_levels_two_rates_is_refused_before_it_does_harm(schedul
         lambda o: schedulers.OneCycleLR(o, rates(o), total_steps=12),
         lambda o: schedulers.CosineAnnealingLR(o, 4, eta_min=1e-5),
         lambda o: schedulers.ReduceLROnPlateau(o, patience=0, min_lr=1e-4),
+        lambda o: SWALR(o, 1e-4, anneal_epochs=3),
+        lambda o: _ExponentialLR(o, end_lr=1, num_iter=5),
         lambda o: CosineLRScheduler(o, 5, lr_min=1e-5, warmup_t=2, warmup_lr_init=1e-6),
     ],
 )
-def test_schedules_may_meet_at_a_small_rate_and_the_user_may_level_them(schedule):
+def test_schedules_may_meet_at_a_small_rate_and_a_finder_may_sweep(schedule):
     optimizer = MuonAdamW.from_model(network(), 0.02, adamw_lr=3e-4)
     advance(train(optimizer, [0]), schedule(optimizer), range(10))
-    for group in optimizer.param_groups:
-        group["lr"] = 0.01
-    assert train(optimizer, [0]).report().groups[0].steps == 12
+    assert optimizer.report().groups[0].steps == 11
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_schedule_that_levels_the_rates_later_in_a_run_is_refused_too(is_resumed):
+    optimizer = MuonAdamW.from_model(network(), 0.02, adamw_lr=3e-4)
+    advance(optimizer, schedulers.ConstantLR(optimizer, 1.0), range(2))
+    if is_resumed:
+        optimizer.load_state_dict(optimizer.state_dict())
+    with pytest.raises(ValueError, match="gives both"):
+        advance(optimizer, schedulers.CyclicLR(optimizer, 1e-4, 0.02, 10), range(10))
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])

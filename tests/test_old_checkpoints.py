@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from format_1_runs import END, FOLDER, LAYOUTS, MODELS, SAVED_AT, SCHEDULES, build, train
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from muon_adamw import audit
+from muon_adamw import MuonAdamW, audit
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 HEADS = {"actor_critic": "actor.weight", "segmenter": "2.weight"}
@@ -138,3 +138,19 @@ def test_a_checkpoint_of_todays_rules_never_brings_its_own_routing():
 def test_the_scale_in_a_checkpoint_of_zero_redundancy_optimizer_unpickles():
     as_saved = b"\x80\x02cmuon_adamw._groups\nScaleName\nX\x04\x00\x00\x00none\x85\x81."
     assert pickle.loads(as_saved) == "none"
+
+
+def test_an_old_group_follows_the_schedule_of_its_own_side():
+    model = torch.nn.ModuleDict({"head": torch.nn.Linear(8, 3), "body": torch.nn.Linear(8, 8)})
+    as_it_was = {"head.weight": "muon", "body.weight": "adamw"}
+    saved = MuonAdamW.from_model(model, overrides=as_it_was)
+    optimizer = MuonAdamW.from_model(model)
+    assert algorithm_of("body.weight", optimizer) == "muon"
+    for each in (saved, optimizer):
+        factors = [{"muon": 1.0, "adamw": 0.5}[group["algorithm"]] for group in each.param_groups]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(each, [lambda _, f=f: f for f in factors])
+    set_in_groups(routing_version=1)(checkpoint := saved.state_dict())
+    optimizer.load_state_dict(checkpoint)
+    train(model, optimizer, scheduler, [0])
+    assert algorithm_of("body.weight", optimizer) == "adamw"
+    assert [group["lr"] for group in optimizer.param_groups] == [3e-4, 1.5e-4, 1.5e-4]

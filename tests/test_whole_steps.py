@@ -1,6 +1,7 @@
 """A step is whole or absent, wherever it runs out of memory and whenever a signal comes."""
 
 import copy
+import faulthandler
 import itertools
 import json
 import os
@@ -151,3 +152,30 @@ def test_the_work_grows_with_the_number_of_groups_and_of_nonfinite_gradients():
         return python_calls(run)
 
     assert calls(200) < 10.5 * calls(20)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs faulthandler.register")
+def test_a_native_handler_over_a_python_one_survives_a_step(tmp_path):
+    seen = []
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, chain=True)
+        train(hybrid(), [0])
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert seen == [1]
+    assert "most recent call first" in (tmp_path / "dump").read_text()
+
+
+def test_a_read_only_parameter_is_refused_before_anything_is_written(backend):
+    with torch.inference_mode():
+        strided = torch.zeros(8, 8)[:, ::2]
+        strided.grad = torch.ones(8, 4)
+    optimizer = hybrid(ns_backend=backend)
+    give_gradients(optimizer)
+    optimizer.add_param_group({"params": strided, "algorithm": "adamw"})
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="inference_mode"):
+        optimizer.step()
+    assert_same(snapshot(optimizer), before)

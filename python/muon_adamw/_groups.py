@@ -158,7 +158,8 @@ def build_group(index: int, given: Group, defaults: Group) -> Group:
     if "algorithm" not in given:
         raise ValueError(
             f"{label} has no algorithm; pass groups like {{'params': ..., 'algorithm': 'muon'}} "
-            "or 'adamw', or let MuonAdamW.from_model(model) route the parameters"
+            "or 'adamw', let MuonAdamW.from_model(model) route the parameters, or use "
+            "AutoMuonAdamW, which routes any group"
         )
     if mistakes := [text for key in given if (text := _core.Options.mistaken_name(str(key)))]:
         raise ValueError(f"{label}: {'; '.join(mistakes)}")
@@ -214,6 +215,8 @@ def check_parameter(parameter: object, options: _core.Options, was_accepted: boo
     if options.algorithm == "muon" and was_accepted and parameter.ndim == 1:
         library = "DeepSpeed's ZeRO or the like, after the optimizer was built"
         raise ValueError(f"it {flattened_by(library)}")
+    if was_accepted and parameter.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError("it was made under inference_mode, so it is read-only; use a clone of it")
     if not (parameter.is_leaf or parameter.retains_grad):
         raise ValueError("it is not a leaf, so it gets no gradient; pass the tensor it came from")
     if parameter.dtype != widened(parameter.dtype) and not options.master_weights:

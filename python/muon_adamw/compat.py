@@ -1,6 +1,7 @@
 """Every private name of PyTorch and Python that we use, and every look at the heap or the stack."""
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import gc
 import sys
 import traceback
@@ -44,8 +45,21 @@ COPY_OPERATORS = {"cat", "stack", "clone", "_to_copy", "_unsafe_view"}
 CHOICE_OPERATORS = {"_softmax", "_safe_softmax", "_log_softmax", "topk", "argmax", "sort"}
 EMBEDDING_PREFIXES = ("embedding", "_embedding_bag")
 
-# Those of `signal` convert every result to an enum, which would double the cost of a small step.
-get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+collect_garbage = gc.collect
+
+# That of `signal` converts every result to an enum, which would double the cost of a small step.
+get_signal_handler = _signal.getsignal
+_sigaction = None if sys.platform == "win32" else ctypes.CDLL(None).sigaction
+_SignalAction = ctypes.c_uint64 * 64  # Room for any system's `struct sigaction`.
+
+
+def set_signal_handler(number: int, handler: Callable[..., Any]) -> None:
+    """Replaces a Python handler, and keeps what native code such as faulthandler put over it."""
+    if _sigaction:
+        _sigaction(number, None, action := _SignalAction())
+    _signal.signal(number, handler)
+    if _sigaction:
+        _sigaction(number, action, None)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import nullcontext
+from itertools import islice
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from muon_adamw.distributed.exchange import Exchange
 
 from .common import assert_same_on_all_ranks, give_noise, on_ranks
 from .faults import is_last_rank, nothing_changes, started
+from .updates import hybrid
 
 
 def fails_everywhere(params, optimizer, error):
@@ -111,3 +113,14 @@ def zero_redundancy_optimizer_names_the_right_weight_and_saves_plain_values():
     if dist.get_rank() == 0:
         torch.save(optimizer.state_dict(), file := io.BytesIO())
         assert len(torch.load(io.BytesIO(file.getvalue()), weights_only=True)["state"]) == 10
+
+
+@on_ranks(2)
+def a_checkpoint_that_only_one_rank_loads_is_refused():
+    saved = next(islice(started(), 1, None))[1].state_dict()
+    params, optimizer = hybrid((None, None), process_group=dist.group.WORLD)
+    if is_last_rank():
+        optimizer.load_state_dict(saved)
+    give_noise(params, 0)
+    with pytest.raises(RankMismatchError, match="at its start on rank 0, but under way or loaded"):
+        optimizer.step()

@@ -205,3 +205,19 @@ def test_reroute_remembers_the_findings_but_not_the_example():
     model.out = nn.Identity()
     assert off_muon(optimizer.reroute(model)) == {"b": "output head (a guess)"}
     assert off_muon(optimizer.reroute(model, example_inputs=batch())) == {"b": HEAD}
+
+
+def test_a_prediction_and_its_refinement_are_both_heads():
+    class Refined(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.frames = nn.Linear(20, 256), nn.Linear(256, 80)
+            self.post = nn.Sequential(nn.Linear(80, 128), nn.Tanh(), nn.Linear(128, 80))
+
+        def forward(self, x):
+            frames = self.frames(self.body(x).relu())
+            return frames + self.post(frames)
+
+    routing = route(Refined(), example_inputs=torch.ones(2, 20))
+    on_muon = {name for name in routing if routing[name].algorithm == "muon"}
+    assert on_muon == {"body.weight", "post.0.weight"}

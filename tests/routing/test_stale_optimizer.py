@@ -162,3 +162,43 @@ def test_the_optimizer_keeps_no_module_alive():
     assert layer() is None
     optimizer.zero_grad()
     optimizer.step()
+
+
+def test_a_frozen_layer_may_be_probed_now_and_then():
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = MuonAdamW.from_model(model)
+    for _ in range(6):
+        model[0].requires_grad_(True).zero_grad()
+        model(torch.ones(4)).sum().backward()
+        model[0].requires_grad_(False)
+        train(model, optimizer, 40)
+    assert optimizer.report().groups[0].steps == 240
+
+
+def test_a_clamp_does_not_pass_for_training():
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = MuonAdamW.from_model(model)
+    model.requires_grad_(True)
+    optimizer.register_step_post_hook(
+        lambda *_: [p.data.clamp_(-0.01, 0.01) for p in model.parameters()]
+    )
+    with pytest.raises(StaleOptimizerError, match=r"'0\.weight'"):
+        train(model, optimizer, 100)
+
+
+def test_an_optimizer_left_with_the_original_of_a_copy_warns():
+    optimizer = MuonAdamW.from_model(model := network())
+    with pytest.warns(RuntimeWarning, match="trained nothing.*deepcopy"):
+        train(copy.deepcopy(model), optimizer, 10)
+
+
+def test_a_parameter_that_changes_sides_keeps_its_master_weight():
+    optimizer = MuonAdamW.from_model(model := network().bfloat16())
+    model(torch.ones(4).bfloat16()).sum().backward()
+    optimizer.step()
+    master = optimizer.state[model[1].weight]["master_weight"]
+    optimizer.reroute(model, overrides={"1.weight": "adamw"})
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert torch.equal(optimizer.state[model[1].weight]["master_weight"], master)

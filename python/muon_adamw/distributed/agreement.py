@@ -15,8 +15,10 @@ import torch.distributed as dist
 
 from .. import _core
 from .._dtensors import is_dtensor
-from .._groups import ROUTES_KEY, Group, group_label, parameter_label, read_options
-from ..step.ranks import Vote
+from .._groups import ROUTES_KEY, Group, group_label, parameter_label, read_options, step_counter
+from .._messages import first_few
+from ..step.nonfinite import Place
+from ..step.ranks import Ranks, Vote
 from ..step.signals import DeferredSignals
 from .context import DistributedContext, has_dtensors
 from .shardings import usable_device
@@ -24,7 +26,6 @@ from .shardings import usable_device
 Item = TypeVar("Item")
 
 _OPTIONS = [name for name, _ in _core.Options.defaults()]
-_MOST_NAMED = 3
 # Clipping may round differently on each replica. Gradients of different data differ by far more.
 _GRADIENT_TOLERANCE = 1e-4
 _LONG_WAIT_SECONDS = 0.5
@@ -46,7 +47,7 @@ class _Ballot(NamedTuple):
     arrival: float = 0.0
 
 
-class Agreement:
+class Agreement(Ranks):
     """Every rank must `agree` equally often. A failure inside `raising_together` counts as once."""
 
     def __init__(self, context: DistributedContext, groups: list[Group], on_nonfinite: str) -> None:
@@ -54,7 +55,8 @@ class Agreement:
         self._channels = context.channels(groups)
         self._has_failed = False
         """Whether all ranks know that no step will be taken."""
-        self._facts = {"on_nonfinite": on_nonfinite, "the number of groups": str(len(groups))}
+        self._facts: dict[Place | str, object] = {"on_nonfinite": on_nonfinite}
+        self._facts["the number of groups"] = len(groups)
 
     @contextmanager
     def raising_together(self, signals: DeferredSignals) -> Iterator[None]:
@@ -71,13 +73,15 @@ class Agreement:
 
     def describe_step(self) -> None:
         """Notes all that has to be equal on the ranks."""
+        has_stepped = step_counter(self._groups, "steps_taken") > 0
+        self._facts["the run"] = "under way or loaded" if has_stepped else "at its start"
         for index, group in enumerate(self._groups):
             members = enumerate(group["params"])
             if shared := [(at, p) for at, p in members if self._context.is_shared(p)]:
                 options, label = read_options(index, group), group_label(index, group)
                 self._facts |= {f"{label}, {n}": str(getattr(options, n)) for n in _OPTIONS}
                 self._facts[f"{label}, the routing"] = json.dumps(group.get(ROUTES_KEY))
-                self._facts |= {parameter_label(index, group, at): _describe(p) for at, p in shared}
+                self._facts |= {(index, at): _describe(p) for at, p in shared}
 
     def agree(self, vote: Vote, signals: DeferredSignals) -> Vote:
         digest = int.from_bytes(hashlib.sha256(repr(self._facts).encode()).digest()[:6], "big")
@@ -88,7 +92,8 @@ class Agreement:
             _Ballot(False, *flags, digest, vote.checksum if is_comparable else 0.0, time.time())
         )
         if most.digest != least.digest:
-            raise self._mismatch(_differences(self._collect([(dist.get_rank(), self._facts)])))
+            facts = {self._label(key): fact for key, fact in self._facts.items()}
+            raise self._mismatch(_differences(self._collect([(dist.get_rank(), facts)])))
         if most.has_nonfinite:
             return vote._replace(nonfinite=sorted(set(self._collect(vote.nonfinite))))
         if most.checksum - least.checksum > _GRADIENT_TOLERANCE * most.checksum:
@@ -106,6 +111,11 @@ class Agreement:
             self._count(_Ballot())
         measures = bool(most.measures and not most.is_idle)  # An idle rank would not join the sum.
         return vote._replace(measures=measures, needs_measuring_again=measures > least.measures)
+
+    def _label(self, key: Place | str) -> str:
+        return (
+            key if isinstance(key, str) else parameter_label(key[0], self._groups[key[0]], key[1])
+        )
 
     def _mismatch(self, message: str) -> RankMismatchError:
         self._has_failed = True
@@ -146,7 +156,7 @@ def _describe(parameter: torch.Tensor) -> str:
     return f"{text}, with a gradient" + (f" as {grad.placements}" if is_dtensor(grad) else "")
 
 
-def _differences(ranks: list[tuple[int, dict[str, str]]]) -> str:
+def _differences(ranks: list[tuple[int, dict[str, object]]]) -> str:
     first, ours = ranks[0]
     second, theirs = next(((r, f) for r, f in ranks if [*f.items()] != [*ours.items()]), ranks[0])
     lines = [
@@ -157,7 +167,7 @@ def _differences(ranks: list[tuple[int, dict[str, str]]]) -> str:
     ] or [f"ranks {first} and {second} list their parameters in different orders"]
     return (
         "the ranks differ, and no step was taken:\n- "
-        + "\n- ".join(lines[:_MOST_NAMED])
-        + "\nBuild and schedule the optimizer alike on all ranks, and give a parameter a gradient "
-        "on all or on none (zeros will do)"
+        + first_few(lines, len(lines), "\n- ")
+        + "\nBuild, load and schedule the optimizer alike on all ranks, and give a parameter a "
+        "gradient on all or on none (zeros will do)"
     )

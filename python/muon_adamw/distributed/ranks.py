@@ -1,38 +1,28 @@
 """The parts of the step pipeline that differ when several ranks take a step."""
 
 from collections import defaultdict
-from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
 
 from .. import _core
 from .._bucket import Bucket, UpdateNorms
-from .._groups import Group
 from .._tensors import FLOATS, NAMES
 from ..backends import Backends
 from ..backends.protocol import Operation
-from ..step.ranks import Ranks, Vote
+from ..step.ranks import Vote
 from ..step.signals import DeferredSignals
 from . import shards
 from .agreement import Agreement
-from .context import DistributedContext
 from .exchange import Exchange
 from .shardings import RankGroup
 
 
-class ManyRanks(Ranks):
-    def __init__(self, context: DistributedContext, groups: list[Group], on_nonfinite: str) -> None:
-        self._context, self._groups = context, groups
-        self._agreement = Agreement(context, groups, on_nonfinite)
-
-    def raising_together(self, signals: DeferredSignals) -> AbstractContextManager[None]:
-        return self._agreement.raising_together(signals)
-
+class ManyRanks(Agreement):
     def localize(self, buckets: list[Bucket], signals: DeferredSignals) -> list[Bucket]:
         for bucket in buckets:
             shards.check_placements(bucket)
-        self._agreement.describe_step()
+        self.describe_step()
         if misplaced := shards.find_misplaced(buckets):
             # Redistributing is collective, so all ranks must get this far, and have room for it.
             for bucket, at in misplaced:
@@ -66,9 +56,6 @@ class ManyRanks(Ranks):
         for exchange in exchanges:
             operations += exchange.prepare(memory[exchange.device], backends, measure)
         return operations
-
-    def agree(self, vote: Vote, signals: DeferredSignals) -> Vote:
-        return self._agreement.agree(vote, signals)
 
     def sum_norms(self, measured: list[UpdateNorms]) -> list[UpdateNorms]:
         """Adds up the shards. Replicas have each measured everything."""

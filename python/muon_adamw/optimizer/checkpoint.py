@@ -133,7 +133,9 @@ def copy_borrowed_state(state: Mapping[Tensor, State]) -> None:
 def _with_tensor_step(state: Any) -> Any:
     step = state.get("step") if isinstance(state, Mapping) else None
     is_count = isinstance(step, Real) and float(step) >= 0 and float(step).is_integer()
-    return {**state, "step": torch.tensor(float(state["step"]))} if is_count else state
+    return (
+        {**state, "step": torch.tensor(state["step"], dtype=torch.float32)} if is_count else state
+    )
 
 
 def _saved_settings(group: Group) -> Group:

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from .. import _core
 from .._groups import GEOMETRY_OPTIONS, Group, move_scale_name
+from .._messages import first_few
 from ..routing.overrides import LOGICAL_GROUPS
 from ..routing.result import ROUTING_VERSION
 from .from_model import Request
 from .schedulers import Origin, base_lr
 
 _ROUTED_OPTIONS = ("logical_group", "algorithm", *GEOMETRY_OPTIONS)
-_MOST_NAMED = 12
 
 Places = dict[str, tuple[int, Tensor]]
 """By name: the index of a routed parameter's group, and the parameter."""
@@ -57,6 +57,7 @@ def regroup_as_saved(live: list[Group], saved: list[Group], request: Request) ->
 
     groups, origins, live_specs = [], [], request.specs_of(live)
     specs: list[Group | None] = []
+    examples = {live[at]["logical_group"]: at for at, _ in reversed(places.values())}
     for group in saved:
         if not _is_routed(group):
             origins.append(Origin(index := own_groups.pop(0)))
@@ -64,8 +65,10 @@ def regroup_as_saved(live: list[Group], saved: list[Group], request: Request) ->
             specs.append(None)
             continue
         holders, params = zip(*map(places.__getitem__, _names(group)), strict=True)
-        alike = [at for at in holders if _rule(live[at]) == _rule(group)]
-        index = (alike or holders)[0]
+        # It follows the schedule, such as a function of LambdaLR, of the group most like it.
+        candidates = dict.fromkeys([*holders, *examples.values()])
+        index = max(candidates, key=lambda at: _likeness(live[at], group))
+        alike = index in holders and _rule(live[index]) == _rule(group)
         adopted = {key: group.get(key) for key in (*_ROUTED_OPTIONS, "routing_version")}
         groups.append(live[index] | adopted | {"params": [*params], "param_names": _names(group)})
         groups[-1]["master_weights"] = any(live[at]["master_weights"] for at in holders)
@@ -85,6 +88,11 @@ def _names(group: Group) -> list[str]:
 
 def _rule(group: Group) -> list[Any]:
     return [tuple(v) if isinstance(v, list) else v for v in map(group.get, _ROUTED_OPTIONS)]
+
+
+def _likeness(live: Group, saved: Group) -> list[bool]:
+    same = [live[key] == saved.get(key) for key in ("algorithm", "logical_group")]
+    return [*same, _rule(live) == _rule(saved)]
 
 
 def _is_routed_by_other_rules(ours: list[Group], theirs: list[Group]) -> bool:
@@ -139,9 +147,8 @@ def _explain(theirs: list[Group], live: list[Group], places: Places) -> str:
         for name in _names(group)
         if _rule(today := live[places[name][0]]) != _rule(group)
     ]
-    more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
     heading = (
         "The checkpoint was routed by other rules, and keeps its routing so that the run goes on "
         "as it would have. Call optimizer.reroute(model) for today's."
     )
-    return "\n  ".join([heading, *lines[:_MOST_NAMED], *more])
+    return heading + "\n  " + first_few(lines, len(lines), "\n  ", most=12)

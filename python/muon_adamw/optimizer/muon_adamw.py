@@ -46,7 +46,7 @@ _PARTS = ("_pipeline", "_request", "_distributed", "_tensor_rates", "_lr_ratio",
 _instances: weakref.WeakSet[MuonAdamW] = weakref.WeakSet()
 
 
-def _explain_idle_start(groups: list[_groups.Group]) -> None:
+def _explain_idle_start(groups: list[_groups.Group], idle_steps: int) -> None:
     """A first step without gradients often means that the model has other parameters by now."""
     problem = "MuonAdamW has trained nothing, because none of its parameters has a gradient"
     if any(p.is_meta for group in groups for p in group["params"]):
@@ -54,8 +54,8 @@ def _explain_idle_start(groups: list[_groups.Group]) -> None:
             f"{problem}, and some are on the meta device. to_empty() and load_state_dict("
             "assign=True) replace a model's parameters: build the optimizer after them"
         )
-    if is_running():
-        advice = "fully_shard and parallelize_module replace a model's parameters"
+    if idle_steps == (1 if is_running() else 10):
+        advice = "fully_shard, parallelize_module and deepcopy give a model other parameters"
         warnings.warn(
             f"{problem}. {advice}: build the optimizer after them", RuntimeWarning, stacklevel=2
         )
@@ -77,6 +77,8 @@ class MuonAdamW(torch.optim.Optimizer):
             none. See docs/distributed.md.
         **options: Defaults for the groups. See docs/options.md.
     """
+
+    _idle_steps = 0
 
     def __init__(
         self,
@@ -252,7 +254,8 @@ class MuonAdamW(torch.optim.Optimizer):
         is_idle = all(p.grad is None for group in groups for p in group["params"])
         self._model_watch.check(groups, self.overrides, is_idle)
         if is_idle and not _groups.step_counter(groups, "steps_taken"):
-            _explain_idle_start(groups)
+            self._idle_steps += 1
+            _explain_idle_start(groups, self._idle_steps)
         if self._just_loaded:
             checkpoint.copy_borrowed_state(self.state)
 
@@ -313,14 +316,14 @@ class MuonAdamW(torch.optim.Optimizer):
             logger.info("Loaded a checkpoint:\n%s", self.report())
 
     def _finish_load(self, groups: list[_groups.Group], load: checkpoint.Load) -> None:
-        self.param_groups = groups
+        self.param_groups, rates = groups, [group["lr"] for group in groups]
         if load.regrouping:
             origins = load.regrouping.origins
+            rates = [rates[at] for at, _ in origins]
             follow_groups(schedulers_of(groups), len(groups), origins, load.groups)
             self._request.specs = load.regrouping.specs
             logger.warning("%s", load.regrouping.explanation)
-        places = [at for at, _ in origins] if load.regrouping else range(len(groups))
-        self._tensor_rates.carry_over([groups[at]["lr"] for at in places], load.groups)
+        self._tensor_rates.carry_over(rates, load.groups)
         groups[:] = load.groups
         self.state.update(load.state)
         self._just_loaded, self._pipeline.is_incomplete = True, False

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _groups
+from .. import _core, _groups
 from .._groups import GEOMETRY_OPTIONS, Group
+from .._state import completed, schema
 from ..routing import Routing
 from ..routing.auditing import routed_names
 from ..routing.result import name_groups
@@ -161,6 +162,13 @@ def _drop_outdated_state(optimizer: Optimizer, new: list[Group]) -> None:
         return {id(p): [group[key] for key in keys] for group in groups for p in group["params"]}
 
     before, after = meanings(optimizer.param_groups), meanings(new)
+    holders = {id(p): group for group in new for p in group["params"]}
     for parameter in list(optimizer.state):
         if before.get(id(parameter)) != after.get(id(parameter)):
-            del optimizer.state[parameter]
+            master = optimizer.state.pop(parameter).get(_core.MASTER)
+            if master is not None and (group := holders.get(id(parameter))):
+                options = _groups.read_options(0, _groups.at_rest(group))
+                kept = {_core.MASTER: master}  # It is the weight itself, to more digits.
+                optimizer.state[parameter] = completed(
+                    kept, parameter, options, schema(parameter, options)
+                )

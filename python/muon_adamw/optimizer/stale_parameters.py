@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 from .. import compat
 from .._dtensors import local
 from .._groups import Group
+from .._messages import first_few
 from ..routing import RoutingError
 from ..routing.models import Models
 from ..routing.overrides import Overrides, find_excluded
@@ -22,7 +22,6 @@ from ..routing.tree import read_tree
 _STEPS_BETWEEN_SEARCHES = 64
 _STEPS_WATCHED = 16  # Time for an update rule of the user's own to show itself.
 _ELEMENTS_COMPARED = 1024
-_MOST_NAMED = 3
 
 
 class StaleOptimizerError(RoutingError, RuntimeError):
@@ -34,20 +33,29 @@ class _Unheld:
 
     def __init__(self, name: str, parameter: Tensor) -> None:
         self.name, self.parameter = name, parameter
-        self._gradients = self._steps = self._version = 0
         self._gradient: weakref.ref[Tensor] | None = None
+        self._version = 0
+        self.is_searched_for = False
+        self.restart()
+
+    def restart(self) -> None:
+        self._gradients = self._steps = 0
         self._start: Tensor | None = None
 
     def keeps_getting_gradients(self) -> bool:
-        """Call it once for each step. A gradient that was merely left behind counts only once."""
+        """Call it once for each step. A gradient that was merely left behind does not count."""
+        is_trainable = self.parameter.requires_grad
         if (gradient := self.parameter.grad) is not None:
             version = compat.version_counter(gradient)
             is_new = self._gradient is None or self._gradient() is not gradient
             # Clipping writes to the old gradient of a frozen parameter too.
-            self._gradients += is_new or (version != self._version and self.parameter.requires_grad)
+            self._gradients += is_new or (is_trainable and version != self._version)
             self._gradient, self._version = weakref.ref(gradient), version
-            self._start = self._sample() if self._start is None else self._start
+        if self._gradients and self._start is None:
+            self._start = self._sample()
         self._steps += self._gradients > 0
+        if self._steps > _STEPS_WATCHED and self._gradients < 3 and not is_trainable:
+            self.restart()  # It is unfrozen only now and then, for a measurement.
         return self._gradients > 1 and self._steps > _STEPS_WATCHED
 
     def has_moved(self) -> bool:
@@ -122,20 +130,21 @@ class ModelWatch:
     def _untrained(
         self, suspects: list[_Unheld], groups: list[Group], overrides: Overrides | None
     ) -> list[_Unheld]:
-        with read_tree(self._model()) as tree:
-            self._accounted_for |= find_excluded(tree, overrides)
-        gc.collect()  # An optimizer that was replaced by this one may linger in a cycle.
-        self._other_optimizers.update(compat.live_instances(lambda cls: Optimizer in cls.__mro__))
-        held = self._held(groups)
-        moved = (each for each in suspects if id(each.parameter) not in held and each.has_moved())
-        self._accounted_for.update(id(each.parameter) for each in moved)
-        self._search(groups)
-        unheld = set(self._unheld)
+        moved = {each for each in suspects if each.has_moved()}
+        if any(not (each in moved and each.is_searched_for) for each in suspects):
+            with read_tree(self._model()) as tree:
+                self._accounted_for |= find_excluded(tree, overrides)
+            compat.collect_garbage()  # An optimizer that this one replaced may linger in a cycle.
+            self._other_optimizers.update(compat.live_instances(lambda c: Optimizer in c.__mro__))
+            self._search(groups)
+        for each in moved:  # The user's own rule may train it, or a clamp have changed it once.
+            each.is_searched_for = True
+            each.restart()
+        unheld = set(self._unheld) - moved
         return [each for each in suspects if each in unheld]
 
     def _explain(self, untrained: list[_Unheld], groups: list[Group]) -> str:
-        names = ", ".join(repr(each.name) for each in untrained[:_MOST_NAMED])
-        names += f" and {len(untrained) - _MOST_NAMED} more" * (len(untrained) > _MOST_NAMED)
+        names = first_few((repr(each.name) for each in untrained), len(untrained), ", ")
         in_model = set(map(id, self._model().parameters()))
         routed = _identities(group for group in groups if "tied_names" in group)
         cause = (

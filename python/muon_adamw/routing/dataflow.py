@@ -31,10 +31,17 @@ def observe(tree: Tree, layers: list[Layer], example_inputs: object) -> Findings
         uses = [use for _, use in model.named_uses() if _is_matrix(use)]
         known = sum(1 << at for at, use in enumerate(uses) if _is_layer_weight(use))
         trace, outputs, states = _run(model.module, example, uses, known)
-        for at, use in enumerate(uses):
-            if trace.applied >> at & 1:
-                layer = by_node.get(use.node)
-                findings[use.name] = _role(1 << at, layer, trace, outputs, states)
+        roles = {
+            use.name: _role(1 << at, by_node.get(use.node), trace, outputs, states)
+            for at, use in enumerate(uses)
+            if trace.applied >> at & 1
+        }
+        # Where no head follows a narrowing layer, it predicts, and what is added refines that.
+        is_refined = "narrowing" in roles.values() and "head" not in roles.values()
+        settled = {"narrowing": None, "residual": "hidden"}
+        for name, role in roles.items():
+            is_guess = is_refined and role in settled
+            findings[name] = "guessed_head" if is_guess else settled.get(role or "", role)
     return findings
 
 
@@ -142,13 +149,15 @@ def _role(bit: int, layer: Layer | None, trace: Trace, outputs: Flow, states: Fl
         # Linear attention also takes the softmax of one layer's output, but of a wide one.
         return "router" if layer is not None and layer.outputs < layer.inputs else None
     if is_returned and bit & trace.residual:
-        return None if is_narrow else "hidden"
+        return None if is_narrow else "residual"
     if is_returned and not is_feeding:
         return "head"
     if is_returned:
         # Both returned and used: a latent's mean, or else a hidden state or cache without a name.
-        is_prediction = bit & outputs.unchanged and not bit & trace.attended
-        return "guessed_head" if is_prediction else None
+        if bit & trace.attended:
+            return None
+        narrows = layer is not None and layer.outputs < layer.inputs
+        return "guessed_head" if bit & outputs.unchanged else "narrowing" if narrows else None
     if not is_feeding and not bit & states.sources:
         return "guessed_head"  # Its output left the pass some other way, such as an attribute.
     is_input = layer is not None and layer.is_convolution and bit & trace.on_raw_input

@@ -10,11 +10,11 @@ from torch import Tensor
 from .. import _core, compat
 from .._bucket import Bucket
 from .._groups import Group, parameter_label, step_counter
+from .._messages import first_few
 from .._tensors import NAMES
 
 POLICIES = ("skip", "raise", "ignore")
 NORM_DROPS_NAN = {"mps"}  # Devices whose maximum norm passes over NaN.
-_MOST_NAMED = 3
 
 Place = tuple[int, int]
 """The index of a group, and a position in it."""
@@ -68,15 +68,12 @@ def skip_step(groups: list[Group], places: list[Place], policy: str) -> None:
     for group in groups:
         group.update(counts)
 
-    named = "; ".join(parameter_label(i, groups[i], at) for i, at in places[:_MOST_NAMED])
-    more = f" and {len(places) - _MOST_NAMED} more" if len(places) > _MOST_NAMED else ""
+    named = first_few((parameter_label(i, groups[i], at) for i, at in places), len(places))
     outcome = "skipped a step and changed nothing"
     if compat.calling_zero_optimizer():
         outcome = "skipped this rank's part of a step, which ZeroRedundancyOptimizer's other ranks "
         outcome += "take if their own gradients are finite"
-    message = (
-        f"MuonAdamW {outcome}: non-finite gradient (NaN, infinite or too large) in {named}{more}"
-    )
+    message = f"MuonAdamW {outcome}: non-finite gradient (NaN, infinite or too large) in {named}"
     advice = "check the data and the loss, or lower the learning rate"
     if policy == "raise":
         raise NonFiniteGradientError(f"{message}; {advice}")

@@ -34,7 +34,7 @@ class IncompleteStepError(RuntimeError):
 
 
 class Pipeline:
-    """What an optimizer keeps from one step to the next. A copy starts afresh."""
+    """What an optimizer keeps from one step to the next. A copy gets none of its memory."""
 
     def __init__(self) -> None:
         self.backends = Backends()
@@ -45,7 +45,7 @@ class Pipeline:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pipeline, ()
+        return Pipeline, (), {"is_incomplete": self.is_incomplete}
 
     def step(
         self,
