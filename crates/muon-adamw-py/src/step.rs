@@ -1,9 +1,9 @@
 //! A step on the native CPU back end: its jobs, and the prepared step that runs them.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use muon_adamw::cpu::{self, Cpu, ElementwiseJob, MuonJob, UpdateNorms};
-use muon_adamw::state::{MOMENTUM, ROW_MOMENT};
+use muon_adamw::state::MOMENTUM;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -13,9 +13,12 @@ use crate::options::PyOptions;
 use crate::tensors::{Tensors, check_disjoint, check_lengths, keep_borrowed};
 use crate::threads::TorchThreads;
 
-#[derive(Clone, Copy, PartialEq)]
+const DIRECTION: &str = "direction";
+
+#[derive(Clone, Copy)]
 enum Kind {
-    Muon,
+    Step,
+    Orthogonalize,
     Accumulate,
     Apply,
 }
@@ -27,8 +30,8 @@ pub struct Jobs {
     options: Py<PyOptions>,
     inputs: Py<Tensors>,
     outputs: Py<Tensors>,
-    /// Further tensors that are written.
-    others: [Option<Py<Tensors>>; 2],
+    /// Further tensors, which may be written.
+    others: Vec<(String, Py<Tensors>)>,
 }
 
 #[pymethods]
@@ -40,10 +43,11 @@ impl Jobs {
         options: Py<PyOptions>,
         inputs: Py<Tensors>,
         outputs: Py<Tensors>,
-        mut state: HashMap<String, Py<Tensors>>,
+        state: BTreeMap<String, Py<Tensors>>,
     ) -> Self {
-        let others = [MOMENTUM, ROW_MOMENT].map(|name| state.remove(name));
-        Self { kind: Kind::Muon, options, inputs, outputs, others }
+        let kind = if state.contains_key(MOMENTUM) { Kind::Step } else { Kind::Orthogonalize };
+        let others = state.into_iter().collect();
+        Self { kind, options, inputs, outputs, others }
     }
 
     #[staticmethod]
@@ -53,24 +57,28 @@ impl Jobs {
         momenta: Py<Tensors>,
         directions: Option<Py<Tensors>>,
     ) -> Self {
-        let others = [directions, None];
+        let others = directions.map(|list| (DIRECTION.into(), list)).into_iter().collect();
         Self { kind: Kind::Accumulate, options, inputs: gradients, outputs: momenta, others }
     }
 
     #[staticmethod]
     fn apply(options: Py<PyOptions>, updates: Py<Tensors>, weights: Py<Tensors>) -> Self {
-        Self { kind: Kind::Apply, options, inputs: updates, outputs: weights, others: [None, None] }
+        Self { kind: Kind::Apply, options, inputs: updates, outputs: weights, others: vec![] }
     }
 }
 
 impl Jobs {
+    fn is_muon(&self) -> bool {
+        matches!(self.kind, Kind::Step | Kind::Orthogonalize)
+    }
+
     fn len(&self) -> usize {
         self.inputs.get().views().len()
     }
 
-    /// Each list, and whether it is written.
+    /// Each list, and whether it may be written.
     fn tensors(&self) -> impl Iterator<Item = (&Tensors, bool)> + Clone {
-        let written = [&self.outputs].into_iter().chain(self.others.iter().flatten());
+        let written = [&self.outputs].into_iter().chain(self.others.iter().map(|(_, list)| list));
         written.map(|list| (list.get(), true)).chain([(self.inputs.get(), false)])
     }
 
@@ -86,24 +94,28 @@ impl Jobs {
         for (index, input) in self.inputs.get().views().iter().enumerate() {
             // SAFETY: the caller's promise.
             let writable = |list: &'a Py<Tensors>| unsafe { list.get().writable(py, index) };
-            let other = |at: usize| self.others[at].as_ref().map(writable).transpose();
             let (input, output) = (input.reborrow(), writable(&self.outputs)?);
-            match (self.kind, other(0)?) {
-                (Kind::Muon, Some(momentum)) => {
-                    MuonJob::step(options, output, input, momentum, other(1)?)
-                        .map(|job| muon.push(job))
-                }
-                (Kind::Muon, None) => MuonJob::orthogonalize(options, input, output, other(1)?)
-                    .map(|job| muon.push(job)),
-                (Kind::Accumulate, direction) => {
-                    ElementwiseJob::accumulate(options, input, output, direction)
-                        .map(|job| elementwise.push(job))
-                }
-                (Kind::Apply, _) => {
-                    ElementwiseJob::apply(options, input, output).map(|job| elementwise.push(job))
-                }
-            }
-            .map_err(|error| outputs.refusal(py, index, error))?;
+            let mut refusal = Ok(());
+            let mut other = |name: &str| {
+                let (_, list) = self.others.iter().find(|(key, _)| key == name)?;
+                writable(list).map_err(|error| refusal = Err(error)).ok()
+            };
+            let added =
+                match self.kind {
+                    Kind::Step => {
+                        MuonJob::step(options, output, input, other).map(|job| muon.push(job))
+                    }
+                    Kind::Orthogonalize => MuonJob::orthogonalize(options, input, output, other)
+                        .map(|job| muon.push(job)),
+                    Kind::Accumulate => {
+                        ElementwiseJob::accumulate(options, input, output, other(DIRECTION))
+                            .map(|job| elementwise.push(job))
+                    }
+                    Kind::Apply => ElementwiseJob::apply(options, input, output)
+                        .map(|job| elementwise.push(job)),
+                };
+            refusal?;
+            added.map_err(|error| outputs.refusal(py, index, error))?;
         }
         Ok(())
     }
@@ -132,9 +144,7 @@ impl Prepared {
         all().try_for_each(|jobs| check_lengths(jobs.tensors().map(|(list, _)| list)))?;
         check_disjoint(py, all().flat_map(Jobs::tensors))?;
 
-        let count = |is_muon| {
-            all().filter(|jobs| (jobs.kind == Kind::Muon) == is_muon).map(Jobs::len).sum()
-        };
+        let count = |is_muon| all().filter(|jobs| jobs.is_muon() == is_muon).map(Jobs::len).sum();
         let mut muon = with_warm_capacity(count(true))?;
         let mut elementwise = with_warm_capacity(count(false))?;
         // SAFETY: the tensors are disjoint, and only this step's `run` uses the views.
@@ -155,7 +165,7 @@ impl Prepared {
         let mut norms = detached(py, || step.run(&self.threads))?.into_iter();
         for is_muon in [true, false] {
             let lists = self.lists.iter().map(Py::get).zip(&mut self.totals);
-            for (jobs, total) in lists.filter(|(jobs, _)| (jobs.kind == Kind::Muon) == is_muon) {
+            for (jobs, total) in lists.filter(|(jobs, _)| jobs.is_muon() == is_muon) {
                 let mut sum = UpdateNorms::default();
                 norms.by_ref().take(jobs.len()).for_each(|each| sum += each);
                 *total = (sum.change_squared, sum.weight_squared);

@@ -41,6 +41,8 @@ pub struct Matrix {
     pub rows: usize,
     /// Inputs.
     pub columns: usize,
+    /// Its place among [`Geometry::matrices`].
+    pub index: usize,
     first_row: usize,
     run: usize,
     period: usize,
@@ -49,7 +51,12 @@ pub struct Matrix {
 impl Matrix {
     /// A matrix that is all of its tensor.
     pub(crate) fn whole(rows: usize, columns: usize) -> Self {
-        Self { rows, columns, first_row: 0, run: rows, period: rows }
+        Self { rows, columns, index: 0, first_row: 0, run: rows, period: rows }
+    }
+
+    /// One row of a tensor.
+    pub(crate) fn row(row: usize, columns: usize) -> Self {
+        Self { first_row: row, ..Self::whole(1, columns) }
     }
 
     /// Where this matrix's row `row` lies among all rows of the parameter.
@@ -150,9 +157,10 @@ impl Geometry {
     /// Every independent matrix, in the order of their first rows.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + '_ {
         (0..self.count).flat_map(move |index| {
-            self.parts.iter().map(move |part| Matrix {
+            self.parts.iter().enumerate().map(move |(at, part)| Matrix {
                 rows: self.repeats * part.size,
                 columns: self.columns,
+                index: index * self.parts.len() + at,
                 first_row: index * self.repeats * self.period + part.start,
                 run: part.size,
                 period: self.period,

@@ -3,7 +3,7 @@
 //! Steps, checkpoints, sharding and memory estimates all read it, and state travels as a map by
 //! name. A new entry therefore needs one row in this file, and the kernels that use it.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::Result;
 use crate::geometry::Geometry;
@@ -75,59 +75,85 @@ pub enum Placement {
     PerMatrix,
 }
 
-/// Every entry that exists, and whether this parameter has it. The AdamW side has no geometry.
-fn entries(
-    options: &Options,
-    shape: &[usize],
-    dtype: Dtype,
-    geometry: Option<&Geometry>,
-) -> impl Iterator<Item = (bool, Entry)> + use<> {
-    let (rows, matrices) = geometry.map_or((0, 0), |it| (it.total_rows(), it.matrix_count()));
+/// An [`Entry`] apart from any parameter.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rule {
+    pub name: &'static str,
+    pub sharding: Placement,
+    /// The shape of what it has for each row or matrix.
+    each: &'static [usize],
+    initial: Initial,
+    essential: bool,
+}
+
+const fn optional(name: &'static str, sharding: Placement) -> Rule {
+    Rule { name, sharding, each: &[], initial: Initial::Zeros, essential: false }
+}
+
+/// Every entry that exists, and whether a parameter of this type has it.
+#[inline(always)]
+fn rules(options: &Options, dtype: Dtype) -> impl Iterator<Item = (bool, Rule)> + use<> {
+    use Placement::{LikeParameter, PerMatrix, PerRow, Replicated};
     let (muon, [first, second, largest]) = (options.algorithm == Algorithm::Muon, ADAMW_MOMENTS);
-    let moment = |name| Entry {
-        name,
-        shape: SmallVec::from_slice(shape),
-        dtype: dtype.widened(),
-        initial: Initial::Zeros,
-        sharding: Placement::LikeParameter,
-        essential: true,
-    };
-    let optional = |name| Entry { essential: false, ..moment(name) };
-    let row_moment =
-        Entry { shape: smallvec![rows], sharding: Placement::PerRow, ..optional(ROW_MOMENT) };
-    let graft = Entry {
-        shape: smallvec![matrices, 3],
-        initial: Initial::Graft,
-        sharding: Placement::PerMatrix,
-        ..optional(GRAFT)
-    };
-    let scalar =
-        |name| Entry { shape: smallvec![], sharding: Placement::Replicated, ..moment(name) };
+    let essential = |name, sharding| Rule { essential: true, ..optional(name, sharding) };
+    let master = Rule { initial: Initial::Parameter, ..optional(MASTER, LikeParameter) };
+    let graft = Rule { each: &[3], initial: Initial::Graft, ..optional(GRAFT, PerMatrix) };
     [
-        (muon, moment(MOMENTUM)),
-        (muon && options.normuon_beta2.is_some(), row_moment),
+        (muon, essential(MOMENTUM, LikeParameter)),
+        (muon && options.normuon_beta2.is_some(), optional(ROW_MOMENT, PerRow)),
         (options.grafts(), graft),
-        // PyTorch's fused kernel takes the step count in no other type.
-        (!muon, Entry { dtype: Dtype::Float32, ..scalar(STEP) }),
-        (!muon, moment(first)),
-        (!muon, moment(second)),
-        (!muon && options.amsgrad, optional(largest)),
-        (dtype != dtype.widened(), Entry { initial: Initial::Parameter, ..optional(MASTER) }),
+        (!muon, essential(STEP, Replicated)),
+        (!muon, essential(first, LikeParameter)),
+        (!muon, essential(second, LikeParameter)),
+        (!muon && options.amsgrad, optional(largest, LikeParameter)),
+        (dtype != dtype.widened(), master),
     ]
     .into_iter()
+}
+
+/// What Muon's kernels need beside the momentum: for a whole step, or for finished directions.
+#[inline(always)]
+pub(crate) fn muon_operands(options: &Options, is_step: bool) -> impl Iterator<Item = Rule> {
+    let mean_square = optional(GRADIENT_MEAN_SQUARE, Placement::PerMatrix);
+    let all = rules(options, Dtype::Float32).chain([(options.grafts() && !is_step, mean_square)]);
+    let is_needed = move |rule: &Rule| match rule.sharding {
+        Placement::LikeParameter => is_step && rule.name != MOMENTUM,
+        Placement::Replicated => false,
+        Placement::PerRow | Placement::PerMatrix => true,
+    };
+    all.filter_map(|(is_used, rule)| is_used.then_some(rule)).filter(is_needed)
+}
+
+impl Rule {
+    /// Its shape for a parameter of this shape. The AdamW side has no geometry.
+    pub fn shape(&self, parameter: &[usize], geometry: Option<&Geometry>) -> SmallVec<[usize; 4]> {
+        let count = match self.sharding {
+            Placement::LikeParameter => return parameter.into(),
+            Placement::Replicated => None,
+            Placement::PerRow => geometry.map(Geometry::total_rows),
+            Placement::PerMatrix => geometry.map(Geometry::matrix_count),
+        };
+        count.iter().chain(self.each).copied().collect()
+    }
 }
 
 /// The name of every entry that any options can ask for. A step drops those that its [`schema`]
 /// lacks, so an option that is turned off loses its state, and starts afresh if it is turned on.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    entries(&Options::default(), &[], Dtype::Float32, None).map(|(_, entry)| entry.name)
+    rules(&Options::default(), Dtype::Float32).map(|(_, rule)| rule.name)
 }
 
 /// The state of a parameter of this shape and type. It is an error if Muon cannot take the shape.
 pub fn schema(options: &Options, shape: &[usize], dtype: Dtype) -> Result<Vec<Entry>> {
     let geometry = (options.algorithm == Algorithm::Muon).then(|| Geometry::new(shape, options));
-    let all = entries(options, shape, dtype, geometry.transpose()?.as_ref());
-    Ok(all.filter_map(|(is_used, entry)| is_used.then_some(entry)).collect())
+    let geometry = geometry.transpose()?;
+    let entry = |rule @ Rule { name, sharding, initial, essential, .. }| {
+        // PyTorch's fused kernel takes the step count in no other type.
+        let dtype = if name == STEP { Dtype::Float32 } else { dtype.widened() };
+        let shape = rule.shape(shape, geometry.as_ref());
+        Entry { name, shape, dtype, initial, sharding, essential }
+    };
+    Ok(rules(options, dtype).filter(|(is_used, _)| *is_used).map(|(_, rule)| entry(rule)).collect())
 }
 
 impl Entry {

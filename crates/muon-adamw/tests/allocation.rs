@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 
 use half::bf16;
 use muon_adamw::cpu::{Cpu, ElementwiseJob, Jobs, MuonJob, Pool, Prepared};
-use muon_adamw::options::{Algorithm, Dtype};
+use muon_adamw::options::{Algorithm, Dtype, LrScale};
+use muon_adamw::state::{ADAMW_MOMENTS, GRAFT, MASTER, MOMENTUM, ROW_MOMENT};
 use muon_adamw::tensor::{Element, Layout, View, ViewMut};
 use muon_adamw::{Error, Options, Result, memory};
 
@@ -73,6 +74,7 @@ fn model() -> Vec<Parameter> {
     let adamw = |amsgrad| Options { algorithm: Algorithm::AdamW, amsgrad, ..muon() };
     vec![
         Parameter::new(&[200, 300], Options { normuon_beta2: Some(0.9), ..muon() }),
+        Parameter::new(&[300, 200], Options { lr_scale: LrScale::GraftAdamW, ..muon() }),
         Parameter::new(&[400, 400], Options { ns_dtype: Dtype::Float32, ..muon() }),
         Parameter::new(&[40, 50], Options { ns_steps: 100, ..muon() }),
         Parameter::new(&[3000, 5, 5], stack(&[3000, 5, 5])),
@@ -88,16 +90,24 @@ fn prepare<'a>(cpu: &Cpu, model: &'a mut [Parameter], pool: &Pool) -> Result<Pre
     for Parameter { options, shape, weight, gradient, state: [master, first, second, third] } in
         model
     {
-        let (weight, master) = (reversed(weight, shape)?, Some(reversed(master, shape)?));
-        let (gradient, first) =
-            (View::new(gradient, Layout::contiguous(shape))?, reversed(first, shape)?);
-        if options.algorithm == Algorithm::Muon {
-            let rows = options.normuon_beta2.map(|_| reversed(second, &shape[..1])).transpose()?;
-            jobs.add_muon(options, weight, master, gradient, first, rows)?;
-        } else {
-            let moments = [first, reversed(second, shape)?, reversed(third, shape)?];
-            let moments = moments.into_iter().take(2 + usize::from(options.amsgrad));
-            jobs.add_adamw(options, 1.0, weight, master, gradient, moments)?;
+        let is_muon = options.algorithm == Algorithm::Muon;
+        let [one, two, three] = if is_muon { [MOMENTUM, ROW_MOMENT, GRAFT] } else { ADAMW_MOMENTS };
+        let mut state = [
+            (MASTER, Some(reversed(master, shape)?)),
+            (one, Some(reversed(first, shape)?)),
+            (two, Some(reversed(second, if is_muon { &shape[..1] } else { shape })?)),
+            (
+                three,
+                Some(reversed(third, if is_muon { &[1, 3] } else { shape })?)
+                    .filter(|_| is_muon || options.amsgrad),
+            ),
+        ];
+        let state = |name: &str| state.iter_mut().find(|entry| entry.0 == name)?.1.take();
+        let (weight, gradient) =
+            (reversed(weight, shape)?, View::new(gradient, Layout::contiguous(shape))?);
+        match is_muon {
+            true => jobs.add_muon(options, weight, gradient, state)?,
+            false => jobs.add_adamw(options, 1.0, weight, gradient, state)?,
         }
     }
     cpu.prepare(jobs, true, pool)
@@ -109,7 +119,7 @@ fn prepare_parts<'a>(cpu: &Cpu, parameter: &'a mut Parameter, pool: &Pool) -> Re
         parameter;
     let input = || View::new(gradient, Layout::contiguous(shape));
     let (momentum, direction) = (reversed(momentum, shape)?, reversed(direction, shape)?);
-    let middle = MuonJob::orthogonalize(options, input()?, reversed(weight, shape)?, None)?;
+    let middle = MuonJob::orthogonalize(options, input()?, reversed(weight, shape)?, |_| None)?;
     let before = ElementwiseJob::accumulate(options, input()?, momentum, Some(direction))?;
     let after = ElementwiseJob::apply(options, input()?, reversed(master, shape)?)?;
     cpu.prepare(

@@ -18,8 +18,6 @@ class Backends:
 
     def choose(self, options: _core.Options, tensor: Tensor) -> Backend:
         asked = options.ns_backend
-        if asked == "auto" and options.algorithm == "muon" and options.lr_scale == "graft_adamw":
-            return self.torch  # The native kernels lack the graft.
         if asked in ("auto", "native") and on_host(tensor):
             return self.native
         if asked == "native" and options.algorithm == "muon":

@@ -6,6 +6,7 @@ mod access;
 mod adamw;
 mod amax;
 mod elementwise;
+mod fixed_point;
 mod gemm;
 mod masters;
 mod muon;

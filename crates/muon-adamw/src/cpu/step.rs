@@ -4,6 +4,7 @@ use super::muon::Schedule;
 use super::parallel::{Threads, threads_for};
 use super::{ElementwiseJob, MasterWeight, MuonJob, UpdateNorms, access};
 use crate::options::Options;
+use crate::state::{ADAMW_MOMENTS, MASTER};
 use crate::tensor::{View, ViewMut};
 use crate::{Result, memory};
 
@@ -21,34 +22,32 @@ impl<'a> Jobs<'a> {
         Self { muon, elementwise, masters: Vec::new() }
     }
 
-    /// Adds a [`MuonJob::step`]. If the parameter has a `master` copy, the step updates that and
+    /// Adds a [`MuonJob::step`]. If `state` has a master weight, the step updates that and
     /// rounds it into the parameter.
     pub fn add_muon(
         &mut self,
         options: &'a Options,
         parameter: ViewMut<'a>,
-        master: Option<ViewMut<'a>>,
         gradient: View<'a>,
-        momentum: ViewMut<'a>,
-        row_moment: Option<ViewMut<'a>>,
+        mut state: impl FnMut(&str) -> Option<ViewMut<'a>>,
     ) -> Result<()> {
-        let weight = self.weight(parameter, master)?;
-        let job = MuonJob::step(options, weight, gradient, momentum, row_moment)?;
+        let weight = self.weight(parameter, state(MASTER))?;
+        let job = MuonJob::step(options, weight, gradient, state)?;
         memory::push(&mut self.muon, job)
     }
 
-    /// Adds a parameter's `step`-th AdamW step, counted from 1. `moments` are the first and the
-    /// second moment, and under `amsgrad` the largest second one.
+    /// Adds a parameter's `step`-th AdamW step, counted from 1. `state` gives its moments, and any
+    /// master weight, by name.
     pub fn add_adamw(
         &mut self,
         options: &'a Options,
         step: f64,
         parameter: ViewMut<'a>,
-        master: Option<ViewMut<'a>>,
         gradient: View<'a>,
-        moments: impl IntoIterator<Item = ViewMut<'a>>,
+        mut state: impl FnMut(&str) -> Option<ViewMut<'a>>,
     ) -> Result<()> {
-        let weight = self.weight(parameter, master)?;
+        let weight = self.weight(parameter, state(MASTER))?;
+        let moments = ADAMW_MOMENTS.into_iter().map_while(state);
         let job = ElementwiseJob::adamw(options, step, weight, gradient, moments)?;
         memory::push(&mut self.elementwise, job)
     }

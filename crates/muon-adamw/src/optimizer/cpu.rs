@@ -9,7 +9,7 @@ use super::update::Views;
 use super::{Buffer, Config, State, Values};
 use crate::cpu::{self, Cpu, InstructionSet, Jobs, Pool, UpdateNorms};
 use crate::options::Backend;
-use crate::state::{ADAMW_MOMENTS, MASTER, MOMENTUM, ROW_MOMENT, STEP};
+use crate::state::STEP;
 use crate::tensor::overlap;
 use crate::{Result, memory};
 
@@ -64,16 +64,13 @@ impl StepBackend for CpuBackend {
                 }
             }
             let (weight, gradient) = (weight.reborrow(), gradient.reborrow());
-            let master = views.remove(MASTER);
-            if let Some(momentum) = views.remove(MOMENTUM) {
-                let rows = views.remove(ROW_MOMENT);
-                kernels.add_muon(options, weight, master, gradient, momentum, rows)?;
-                memory::push(&mut groups, *group)?;
-            } else if let Some(step) = step {
-                let moments = ADAMW_MOMENTS.iter().filter_map(|name| views.remove(name));
-                let next = f64::from(*step) + 1.0;
-                kernels.add_adamw(options, next, weight, master, gradient, moments)?;
+            let state = |name: &str| views.remove(name);
+            if let Some(step) = step {
+                kernels.add_adamw(options, f64::from(*step) + 1.0, weight, gradient, state)?;
                 memory::push(&mut steps, (*group, step))?;
+            } else {
+                kernels.add_muon(options, weight, gradient, state)?;
+                memory::push(&mut groups, *group)?;
             }
         }
         let kernels = self.cpu.prepare(kernels, measure, &self.pool)?;

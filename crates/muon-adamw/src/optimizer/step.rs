@@ -3,7 +3,7 @@
 use super::backend::{Job, PreparedStep, StepBackend, StepState};
 use super::{Buffer, Group, MuonAdamW, OnNonFinite, State};
 use crate::memory::try_collect;
-use crate::state::MOST_SKIPS_IN_A_ROW;
+use crate::state::{Initial, MOMENTUM, MOST_SKIPS_IN_A_ROW};
 use crate::{Error, NonFinite, Result};
 
 /// What became of a step.
@@ -86,8 +86,14 @@ fn resolve<'a, 'input, B: StepBackend>(
 fn reserve_state<B: StepBackend>(backend: &B, job: &mut Job<'_, '_, B>) -> Result<()> {
     for entry in &job.state.schema {
         if !job.state.stored.contains_key(entry.name) {
-            let zeros = Buffer::new(entry, std::iter::repeat(0.0))?;
-            job.state.added.insert(entry.name, backend.upload(job.index, entry.name, zeros)?);
+            let buffer = match entry.initial {
+                Initial::Graft if job.state.stored.contains_key(MOMENTUM) => {
+                    let row = [0.0, 0.0, 1.0 / (1.0 - job.options.momentum)];
+                    Buffer::new(entry, row.into_iter().cycle())?
+                }
+                _ => Buffer::new(entry, std::iter::repeat(0.0))?,
+            };
+            job.state.added.insert(entry.name, backend.upload(job.index, entry.name, buffer)?);
         }
     }
     Ok(())

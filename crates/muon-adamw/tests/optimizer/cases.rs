@@ -71,7 +71,7 @@ fn muon() -> impl Strategy<Value = (Vec<usize>, Options)> {
         (Coefficients::You, 5),
         (Coefficients::Repeated([1.5, -0.5, 0.0]), 9),
     ];
-    let iteration = (select(tables), select(Dtype::ALL), select(&LrScale::ALL[..3]));
+    let iteration = (select(tables), select(Dtype::ALL), select(LrScale::ALL));
     let update = (0.0..0.99, any::<[bool; 2]>(), option::weighted(0.3, 0.0..0.99));
     (views(), iteration, update).prop_map(|((shape, view), iteration, update)| {
         let ((ns_coefficients, ns_steps), ns_dtype, lr_scale) = iteration;

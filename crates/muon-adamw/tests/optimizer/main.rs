@@ -2,6 +2,7 @@
 
 mod cases;
 mod checkpoints;
+mod graft;
 mod model;
 mod out_of_memory;
 mod properties;

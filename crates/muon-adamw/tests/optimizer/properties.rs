@@ -2,7 +2,7 @@
 
 use muon_adamw::Values;
 use muon_adamw::cpu::InstructionSet;
-use muon_adamw::options::{Algorithm, Dtype};
+use muon_adamw::options::{Algorithm, Dtype, LrScale};
 use muon_adamw::state::MASTER;
 use muon_adamw::tensor::Layout;
 use muon_adamw::{Config, Group, MuonAdamW, Options, Outcome, Parameter};
@@ -28,7 +28,7 @@ fn precise_values(model: &Model, optimizer: &MuonAdamW) -> Vec<Vec<f64>> {
 }
 
 /// Holds one step to the accuracy contract, plus the rounding of the weight's own type.
-fn check_step(options: &Options, dtype: Dtype, before: &[f64], after: &[f64], update: &[f64]) {
+pub fn check_step(options: &Options, dtype: Dtype, before: &[f64], after: &[f64], update: &[f64]) {
     let is_muon = options.algorithm == Algorithm::Muon;
     let precision = if is_muon { options.ns_dtype.min(dtype.widened()) } else { dtype.widened() };
     let relative = match precision {
@@ -152,12 +152,14 @@ proptest! {
 #[test]
 fn tensors_that_are_split_over_threads_are_right_too() {
     let options = Options { lr: 0.02, amsgrad: true, master_weights: true, ..Options::default() };
+    let graft = Options { lr_scale: LrScale::GraftAdamW, ..options.clone() };
     let table = |name, dtype| Parameter::new(name, &[3, 211, 67]).with_dtype(dtype);
     let groups = [
         Group::muon(options.clone(), [Parameter::new("matrix", &[130, 300])]),
+        Group::muon(graft, [Parameter::new("grafted", &[40, 1100])]),
         Group::adamw(options, Dtype::ALL.iter().map(|&dtype| table(dtype.name(), dtype))),
     ];
-    let schedule = [(1, ALL), (2, 0b10110), (3, ALL)];
+    let schedule = [(1, ALL), (2, 0b101110), (3, ALL)];
     println!("instruction sets: {:?}", InstructionSet::available());
     follow_the_reference(&groups, &schedule, None);
     (0..3).for_each(|layouts| keep_the_same_bits(&groups, &schedule, layouts, 2));

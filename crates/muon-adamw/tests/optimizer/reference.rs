@@ -1,5 +1,7 @@
 //! Both algorithms in float64, written from their formulas. Only options come from the crate.
 
+use std::collections::BTreeMap;
+
 use muon_adamw::Options;
 use muon_adamw::options::{Algorithm, LrScale};
 
@@ -16,12 +18,15 @@ fn product(left: &Matrix, right: &Matrix) -> Matrix {
 }
 
 pub fn norm<'a>(values: impl IntoIterator<Item = &'a f64>) -> f64 {
-    values.into_iter().map(|value| value * value).sum::<f64>().sqrt()
+    let values: Vec<f64> = values.into_iter().copied().collect();
+    let peak = values.iter().fold(f64::MIN_POSITIVE, |peak, value| value.abs().max(peak));
+    peak * values.iter().map(|value| (value / peak).powi(2)).sum::<f64>().sqrt()
 }
 
 fn newton_schulz(mut x: Matrix, options: &Options) -> Matrix {
-    let divisor = options.ns_coefficients.norm_margin() * norm(x.iter().flatten()) + options.ns_eps;
-    x.iter_mut().flatten().for_each(|value| *value /= divisor);
+    let eps = if options.lr_scale == LrScale::GraftAdamW { 0.0 } else { options.ns_eps };
+    let divisor = options.ns_coefficients.norm_margin() * norm(x.iter().flatten()) + eps;
+    x.iter_mut().flatten().filter(|_| divisor > 0.0).for_each(|value| *value /= divisor);
     for [a, b, c] in options.ns_coefficients.table(options.ns_steps) {
         let gram = product(&x, &transpose(&x));
         let cubic = product(&gram, &x);
@@ -30,6 +35,18 @@ fn newton_schulz(mut x: Matrix, options: &Options) -> Matrix {
         x.iter_mut().flatten().zip(terms).for_each(|(x, (y, z))| *x = a * *x + b * y + c * z);
     }
     x
+}
+
+/// The factor on O, from one matrix's gradient, direction and O.
+fn graft([v, t, w]: &mut [f64; 3], [g, u, o]: [&[f64]; 3], options: &Options) -> f64 {
+    let (mu, beta, count) = (options.momentum, options.betas[1], g.len() as f64);
+    *v = beta * *v + (1.0 - beta) * (norm(g) / count.sqrt()).powi(2);
+    (*t, *w) = (*t + 1.0, mu * *w + 1.0);
+    let (size, corrected) = (norm(u), *v / (1.0 - beta.powf(*t)));
+    let average = size / if options.nesterov { 1.0 + mu * *w } else { *w };
+    let alignment: f64 = u.iter().zip(o).map(|(u, o)| u / size * o).sum();
+    let divisor = (corrected.sqrt().max(average / count.sqrt()) + options.eps) * alignment;
+    if alignment > 0.0 { 0.9 * average / divisor } else { 0.0 }
 }
 
 /// For each independent matrix, the row-major indices of its entries in the parameter.
@@ -62,18 +79,28 @@ pub struct Reference {
     first: Vec<f64>,
     second: Vec<f64>,
     largest: Vec<f64>,
+    /// The graft's v, t and w, by the first index of the matrix.
+    graft: BTreeMap<usize, [f64; 3]>,
 }
 
 impl Reference {
     pub fn new(shape: &[usize]) -> Self {
         let zeros = || vec![0.0; shape.iter().product()];
-        Self { shape: shape.into(), steps: 0, first: zeros(), second: zeros(), largest: zeros() }
+        Self {
+            shape: shape.into(),
+            steps: 0,
+            first: zeros(),
+            second: zeros(),
+            largest: zeros(),
+            graft: BTreeMap::new(),
+        }
     }
 
     /// U of W ← W·(1 − lr·weight_decay) − lr·U.
     pub fn update(&mut self, gradient: &[f64], options: &Options) -> Vec<f64> {
         let sign = if options.maximize { -1.0 } else { 1.0 };
         let gradient: Vec<f64> = gradient.iter().map(|g| sign * g).collect();
+        self.steps += 1;
         match options.algorithm {
             Algorithm::Muon => self.muon(&gradient, options),
             Algorithm::AdamW => self.adamw(&gradient, options),
@@ -82,7 +109,6 @@ impl Reference {
 
     fn adamw(&mut self, gradient: &[f64], options: &Options) -> Vec<f64> {
         let [beta1, beta2] = options.betas;
-        self.steps += 1;
         let entry = |(at, g): (usize, &f64)| {
             self.first[at] = beta1 * self.first[at] + (1.0 - beta1) * g;
             self.second[at] = beta2 * self.second[at] + (1.0 - beta2) * g * g;
@@ -102,6 +128,9 @@ impl Reference {
             false => self.first[at],
         };
         let mut update = vec![0.0; gradient.len()];
+        if options.lr_scale != LrScale::GraftAdamW {
+            self.graft.clear();
+        }
         for indices in matrices(&self.shape, options) {
             let input = indices.iter().map(|row| row.iter().map(direction).collect()).collect();
             let mut x = newton_schulz(input, options);
@@ -114,15 +143,25 @@ impl Reference {
                     row.iter_mut().for_each(|value| *value /= moment.sqrt() + 1e-10);
                 }
             }
-            let scale = size / norm(x.iter().flatten())
-                * match options.lr_scale {
-                    LrScale::MatchRmsAdamW => 0.2 * rows.max(columns).sqrt(),
-                    LrScale::Original => (rows / columns).max(1.0).sqrt(),
-                    LrScale::Spectral => (rows / columns).sqrt(),
-                    LrScale::GraftAdamW | LrScale::None => 1.0,
-                };
+            let restore = size / norm(x.iter().flatten());
+            x.iter_mut().flatten().for_each(|value| *value *= restore);
+            let scale = match options.lr_scale {
+                LrScale::MatchRmsAdamW => 0.2 * rows.max(columns).sqrt(),
+                LrScale::Original => (rows / columns).max(1.0).sqrt(),
+                LrScale::Spectral => (rows / columns).sqrt(),
+                LrScale::None => 1.0,
+                LrScale::GraftAdamW => {
+                    let start = [0.0, 0.0, if self.steps > 1 { 1.0 / (1.0 - mu) } else { 0.0 }];
+                    let statistics = self.graft.entry(indices[0][0]).or_insert(start);
+                    let g: Vec<f64> = indices.iter().flatten().map(|&at| gradient[at]).collect();
+                    let u: Vec<f64> = indices.iter().flatten().map(direction).collect();
+                    graft(statistics, [&g, &u, &x.concat()], options)
+                }
+            };
             let entries = indices.iter().flatten().zip(x.iter().flatten());
-            entries.for_each(|(&at, value)| update[at] = scale * value);
+            entries.for_each(|(&at, value)| {
+                update[at] = if scale == 0.0 { 0.0 } else { scale * value }
+            });
         }
         update
     }

@@ -56,6 +56,10 @@ impl<V: AnyView> Operand<V> {
         self.view.as_view().dtype()
     }
 
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
     pub fn elements(&self) -> usize {
         self.rows * self.columns
     }

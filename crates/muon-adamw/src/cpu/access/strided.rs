@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use crate::cpu::real::with_real;
 use crate::geometry::Matrix;
 use crate::options::Dtype;
 use crate::tensor::{Axis, Element, View, offset};
@@ -135,7 +136,17 @@ impl<'a> StridedMut<'a> {
         self
     }
 
-    pub fn element_mut<E: Element>(&mut self, row: usize, column: usize) -> &mut E {
+    /// An element of a matrix of `f32` or `f64`.
+    pub fn value(&mut self, row: usize, column: usize) -> f64 {
+        with_real!(self.dtype, E => self.element_mut::<E>(row, column).cast())
+    }
+
+    /// Sets such an element.
+    pub fn set_value(&mut self, row: usize, column: usize, value: f64) {
+        with_real!(self.dtype, E => *self.element_mut::<E>(row, column) = value.cast());
+    }
+
+    fn element_mut<E: Element>(&mut self, row: usize, column: usize) -> &mut E {
         assert!(E::DTYPE == self.dtype && row < self.shape[0] && column < self.shape[1]);
         // SAFETY: this is an element of the matrix, which is borrowed exclusively.
         unsafe { &mut *self.data.cast::<E>().add(self.offset(row, column)) }

@@ -21,23 +21,25 @@ pub(in crate::cpu) struct Iteration<'a> {
     side: usize,
     prescale: f64,
     gain: f64,
+    /// ‖X‖ before the first run.
+    pub norm: f64,
 }
 
 impl<'a> Iteration<'a> {
     /// For an X with this short side, which was multiplied by `prescale`.
     pub fn new(recipe: &'a Recipe, side: usize, prescale: f64) -> Self {
-        Self { recipe, side, prescale, gain: 0.0 }
+        Self { recipe, side, prescale, gain: 0.0, norm: 0.0 }
     }
 
     /// Takes the runs of one precision.
     pub(super) fn advance(&mut self, engine: &mut impl Engine, precision: Precision) {
-        let Self { recipe, side, prescale, ref mut gain } = *self;
+        let Self { recipe, side, prescale, ref mut gain, ref mut norm } = *self;
         let runs = recipe.runs.iter().enumerate().filter(|(_, run)| run.precision == precision);
         for (index, run) in runs {
             engine.gram(|norm_squared| {
                 if index == 0 && norm_squared + recipe.eps > 0.0 {
-                    *gain =
-                        1.0 / (recipe.norm_margin * norm_squared.sqrt() + recipe.eps * prescale);
+                    *norm = norm_squared.sqrt();
+                    *gain = 1.0 / (recipe.norm_margin * *norm + recipe.eps * prescale);
                 }
                 // With a tiny eps, the square of a zero matrix's gain would overflow.
                 if norm_squared > 0.0 { *gain * *gain } else { 0.0 }

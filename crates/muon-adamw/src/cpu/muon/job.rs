@@ -3,8 +3,9 @@
 use crate::cpu::access::{Operand, Order, Strided, StridedMut};
 use crate::geometry::{Geometry, Matrix};
 use crate::options::{Dtype, Options};
+use crate::state::{self, Placement};
 use crate::tensor::{View, ViewMut};
-use crate::{Error, Result, state};
+use crate::{Error, Result, memory};
 
 /// The Muon work on one parameter.
 #[derive(Debug)]
@@ -14,10 +15,13 @@ pub struct MuonJob<'a> {
     /// The gradient, or without `momentum` the finished direction.
     input: Operand<View<'a>>,
     momentum: Option<Operand<ViewMut<'a>>>,
-    row_moment: Option<Operand<ViewMut<'a>>>,
+    /// The rest of the state, which is usually nothing.
+    state: Vec<Named<'a>>,
     /// The weight, or without `momentum` the tensor that receives the update.
     output: Operand<ViewMut<'a>>,
 }
+
+type Named<'a> = (&'static str, Placement, Operand<ViewMut<'a>>);
 
 /// The part of a job that concerns one of its matrices.
 pub(super) struct MatrixJob<'a> {
@@ -31,37 +35,63 @@ pub(super) struct MatrixJob<'a> {
     pub contiguous_order: Order,
     pub input: Strided<'a>,
     pub momentum: Option<StridedMut<'a>>,
-    /// One column.
-    pub row_moment: Option<StridedMut<'a>>,
+    pub state: MatrixState<'a>,
     pub output: StridedMut<'a>,
 }
 
+/// One matrix's share of the state beside the momentum.
+pub(super) struct MatrixState<'a> {
+    all: &'a [Named<'a>],
+    matrix: Matrix,
+    order: Order,
+}
+
+impl MatrixState<'_> {
+    /// The entry of this name, if the options ask for it.
+    #[inline(always)]
+    pub fn get(&mut self, name: &str) -> Option<StridedMut<'_>> {
+        let (_, placement, all) = self.all.iter().find(|entry| entry.0 == name)?;
+        let mut rows = self.matrix;
+        rows.columns = all.columns();
+        let share = match placement {
+            Placement::LikeParameter => all.matrix(rows, self.order),
+            Placement::PerRow => all.matrix(rows, Order::RowMajor),
+            _ => all.matrix(Matrix::row(rows.index, rows.columns), Order::RowMajor),
+        };
+        // SAFETY: the view is writable, and `self` has this matrix's share of it to itself.
+        Some(unsafe { share.into_mut() })
+    }
+}
+
 impl<'a> MuonJob<'a> {
-    /// A whole step: accumulate `momentum`, orthogonalise, and decay and update `weight`. The
-    /// weight and the state are all `f32` or all `f64`. `row_moment` goes with `normuon_beta2`.
+    /// A whole step: accumulate the momentum, orthogonalise, and decay and update `weight`. `state`
+    /// is asked once for each entry of the [schema](state::schema) but the master weight. The
+    /// weight and the momentum are both `f32` or both `f64`.
     #[inline(always)]
     pub fn step(
         options: &'a Options,
         weight: ViewMut<'a>,
         gradient: View<'a>,
-        momentum: ViewMut<'a>,
-        row_moment: Option<ViewMut<'a>>,
+        mut state: impl FnMut(&str) -> Option<ViewMut<'a>>,
     ) -> Result<Self> {
         let (shape, dtype) = (weight.layout().shape(), weight.dtype().widened());
         weight.expect("weight", &shape, &[dtype])?;
+        let momentum = state(state::MOMENTUM).ok_or_else(|| missing(state::MOMENTUM))?;
         momentum.expect(state::MOMENTUM, &shape, &[dtype])?;
-        Self::new(options, gradient, Some(momentum), row_moment, weight)
+        Self::new(options, gradient, Some(momentum), state, weight)
     }
 
     /// The middle of a step alone: writes to `update` the matrices of `direction`, orthogonalised,
-    /// normalised under `normuon_beta2`, and scaled by `lr_scale`. Both may be of any type.
+    /// normalised under `normuon_beta2`, and scaled by `lr_scale`. Both may be of any type. `state`
+    /// is asked for the entries per row and per matrix, and by the graft for
+    /// [`state::GRADIENT_MEAN_SQUARE`], which is only read.
     pub fn orthogonalize(
         options: &'a Options,
         direction: View<'a>,
         update: ViewMut<'a>,
-        row_moment: Option<ViewMut<'a>>,
+        state: impl FnMut(&str) -> Option<ViewMut<'a>>,
     ) -> Result<Self> {
-        Self::new(options, direction, None, row_moment, update)
+        Self::new(options, direction, None, state, update)
     }
 
     #[inline(always)]
@@ -69,31 +99,30 @@ impl<'a> MuonJob<'a> {
         options: &'a Options,
         input: View<'a>,
         momentum: Option<ViewMut<'a>>,
-        row_moment: Option<ViewMut<'a>>,
+        mut find: impl FnMut(&str) -> Option<ViewMut<'a>>,
         output: ViewMut<'a>,
     ) -> Result<Self> {
-        let shape = output.layout().shape();
-        let geometry = Geometry::new(&shape, options)?;
-        input.expect("gradient", &shape, Dtype::ALL)?;
-        if options.grafts() {
-            return Err(Error::Tensor("the native back end has no 'graft_adamw' yet".into()));
-        }
-        if row_moment.is_some() != options.normuon_beta2.is_some() {
-            let name = state::ROW_MOMENT;
-            return Err(Error::Tensor(format!(
-                "it needs a {name} exactly if normuon_beta2 is set"
-            )));
-        }
+        let stored = output.layout().shape();
+        let geometry = Geometry::new(&stored, options)?;
+        input.expect("gradient", &stored, Dtype::ALL)?;
         let (transposed, shape) = (geometry.transposed, [geometry.total_rows(), geometry.columns]);
-        if let Some(moment) = &row_moment {
-            moment.expect(state::ROW_MOMENT, &shape[..1], &[Dtype::Float32, Dtype::Float64])?;
-        }
+        let mut state = Vec::new();
+        state::muon_operands(options, momentum.is_some()).try_for_each(|rule| {
+            let view = find(rule.name).ok_or_else(|| missing(rule.name))?;
+            let expected = rule.shape(&stored, Some(&geometry));
+            view.expect(rule.name, &expected, &[Dtype::Float32, Dtype::Float64])?;
+            let operand = match rule.sharding {
+                Placement::LikeParameter => Operand::new(view, transposed, shape),
+                _ => Operand::new(view, false, [expected[0], expected[1..].iter().product()]),
+            };
+            memory::push(&mut state, (rule.name, rule.sharding, operand))
+        })?;
         Ok(Self {
             options,
             geometry,
             input: Operand::new(input, transposed, shape),
             momentum: momentum.map(|view| Operand::new(view, transposed, shape)),
-            row_moment: row_moment.map(|view| Operand::new(view, false, [shape[0], 1])),
+            state,
             output: Operand::new(output, transposed, shape),
         })
     }
@@ -103,8 +132,7 @@ impl<'a> MuonJob<'a> {
     #[inline(always)]
     pub(super) unsafe fn part(&self, matrix: Matrix, measure: bool) -> MatrixJob<'_> {
         let order = if matrix.rows > 1 { self.output.best_order() } else { Order::RowMajor };
-        let (transposed, mut column) = (self.geometry.transposed, matrix);
-        column.columns = 1;
+        let transposed = self.geometry.transposed;
         // SAFETY: the views are writable, the job's matrices are disjoint, and the caller rules
         // out other users of this one.
         unsafe {
@@ -116,10 +144,13 @@ impl<'a> MuonJob<'a> {
                 contiguous_order: if transposed { Order::ColumnMajor } else { Order::RowMajor },
                 input: self.input.matrix(matrix, order),
                 momentum: self.momentum.as_ref().map(|all| all.matrix(matrix, order).into_mut()),
-                row_moment: (self.row_moment.as_ref())
-                    .map(|all| all.matrix(column, Order::RowMajor).into_mut()),
+                state: MatrixState { all: &self.state, matrix, order },
                 output: self.output.matrix(matrix, order).into_mut(),
             }
         }
     }
+}
+
+fn missing(name: &str) -> Error {
+    Error::Tensor(format!("its state has no {name}, which its options need"))
 }

@@ -14,7 +14,7 @@ const SAFE_OCTAVES: f64 = 30.0;
 pub(super) fn load<T: Real>(
     options: &Options,
     input: &Strided<'_>,
-    mut momentum: Option<StridedMut<'_>>,
+    momentum: &mut Option<StridedMut<'_>>,
     mut x: StridedMut<'_>,
     team: Team<'_>,
 ) -> Option<f64> {
@@ -34,7 +34,7 @@ pub(super) fn load<T: Real>(
     } else if amax == 0.0 || octaves.abs() <= SAFE_OCTAVES {
         Some(1.0)
     } else {
-        let most = if dtype == Dtype::Float64 { 1000.0 } else { 120.0 };
+        let most = if dtype == Dtype::Float64 { 1022.0 } else { 120.0 };
         let factor = (-octaves.round().clamp(-most, most)).exp2();
         pass(Some(factor));
         Some(factor)
@@ -63,6 +63,23 @@ impl<S: Real> Momentum<S> {
             of_momentum: S::from_f64(if options.nesterov { options.momentum } else { 1.0 }),
             factor: S::from_f64(rescale.unwrap_or(1.0)),
         }
+    }
+
+    /// For an input that is the finished direction.
+    pub(super) fn finished(rescale: f64) -> Self {
+        let [zero, one, factor] = [0.0, 1.0, rescale].map(S::from_f64);
+        Self { kept: one, added: zero, of_gradient: one, of_momentum: zero, factor }
+    }
+
+    /// An element of X, from a momentum that is up to date.
+    #[inline(always)]
+    pub(super) fn scaled(self, g: S, m: S) -> S {
+        self.factor * self.direction(g, m)
+    }
+
+    #[inline(always)]
+    fn direction(self, g: S, m: S) -> S {
+        self.of_gradient * g + self.of_momentum * m
     }
 
     /// Without a momentum, the input is the finished direction. `finish` gets the largest magnitude
@@ -113,7 +130,7 @@ impl<S: Real> Momentum<S> {
     fn advance(self, g: &[S], m: &mut [S]) -> impl Iterator<Item = S> {
         g.iter().zip(m).map(move |(&g, m)| {
             *m = self.kept * *m + self.added * g;
-            self.of_gradient * g + self.of_momentum * *m
+            self.direction(g, *m)
         })
     }
 

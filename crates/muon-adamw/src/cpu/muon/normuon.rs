@@ -5,11 +5,10 @@ use std::ops::Range;
 use crate::cpu::access::{Order, StridedMut};
 use crate::cpu::gemm::Workspace;
 use crate::cpu::parallel::{Team, chunk};
-use crate::cpu::real::{Real, chained_squares, vectorized, with_real};
+use crate::cpu::real::{Real, chained_squares, vectorized};
 use crate::cpu::scratch::{Buffer, bytes_for};
 use crate::geometry::Matrix;
 use crate::options::Options;
-use crate::tensor::Element;
 
 /// Added to the root of a row's second moment.
 pub const NORMUON_EPS: f64 = 1e-10;
@@ -60,11 +59,9 @@ pub(super) fn normalize_rows<T: Real>(
     for row in 0..rows {
         let squares: f64 = (0..CHAINS).map(|chain| sums[chain * rows + row]).sum();
         let mean_square = squares * gain * gain / columns as f64;
-        let factor = with_real!(moment.dtype, E => {
-            let moment = moment.element_mut::<E>(row, 0);
-            *moment = (beta * moment.cast::<f64>() + (1.0 - beta) * mean_square).cast();
-            1.0 / (moment.cast::<f64>().sqrt() + NORMUON_EPS)
-        });
+        let average = beta * moment.value(row, 0) + (1.0 - beta) * mean_square;
+        moment.set_value(row, 0, average);
+        let factor = 1.0 / (moment.value(row, 0).sqrt() + NORMUON_EPS);
         (before, after, sums[row]) = (before + squares, after + squares * factor * factor, factor);
     }
     let restore = (before / f64::max(after, f64::MIN_POSITIVE)).sqrt();

@@ -1,7 +1,7 @@
 //! Takes one matrix through a step, on the engines that suit it.
 
 use super::job::MatrixJob;
-use super::{momentum, normuon, update};
+use super::{graft, momentum, normuon, update};
 use crate::cpu::UpdateNorms;
 use crate::cpu::gemm::int16::{self, Kernel};
 use crate::cpu::gemm::{Iteration, Workspace, float};
@@ -11,6 +11,7 @@ use crate::cpu::scratch::carve;
 use crate::geometry::Matrix;
 use crate::options::Options;
 use crate::recipe::{Arithmetic, Precision, Recipe};
+use crate::state::ROW_MOMENT;
 
 /// Thinner matrices would be mostly padding in the int16 kernels.
 const THINNEST_INT16: usize = 5;
@@ -97,9 +98,10 @@ impl MatrixPlan {
         let mut x =
             Workspace::carve(&mut scratch, [matrix.rows, matrix.columns], job.order, padding);
 
-        let prescale = momentum::load::<T>(options, &job.input, job.momentum, x.strided(), team);
+        let prescale =
+            momentum::load::<T>(options, &job.input, &mut job.momentum, x.strided(), team);
         // The orthogonalised matrix is gain·X.
-        let gain = prescale.map_or(f64::NAN, |prescale| {
+        let (gain, norm) = prescale.map_or((f64::NAN, f64::NAN), |prescale| {
             let mut iteration = Iteration::new(&self.recipe, matrix.sides().0, prescale);
             for precision in self.recipe.early_precisions() {
                 let early_runs = match precision {
@@ -109,12 +111,25 @@ impl MatrixPlan {
                 early_runs(&mut x, job.contiguous_order, &mut iteration, scratch, team);
             }
             last_runs(&mut x, &mut iteration, scratch);
-            iteration.gain()
+            (iteration.gain(), iteration.norm)
         });
-        if let (Some(moment), Some(beta)) = (&mut job.row_moment, options.normuon_beta2) {
+        if let (Some(moment), Some(beta)) = (&mut job.state.get(ROW_MOMENT), options.normuon_beta2)
+        {
             normuon::normalize_rows(&mut x, gain, moment, beta, row_sums, team);
         }
-        let scale = gain * options.lr_scale.factor(matrix.rows, matrix.columns);
+        let mut scale = gain * options.lr_scale.factor(matrix.rows, matrix.columns);
+        if options.grafts() {
+            let prescale = prescale.unwrap_or(1.0);
+            let result = graft::Orthogonalized { x: &x.strided(), gain, prescale, norm };
+            match graft::advance(&mut job, &result, team) {
+                Some(factor) if factor > 0.0 => scale *= factor,
+                // X may not be finite, and its signs must not steer cautious decay.
+                _ => {
+                    x.data.fill(T::ZERO);
+                    scale = 0.0;
+                }
+            }
+        }
         if is_step {
             update::apply::<T>(options, scale, &x.strided(), &mut job.output, job.measure, team)
         } else {
