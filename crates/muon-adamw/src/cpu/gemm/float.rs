@@ -15,7 +15,7 @@ use crate::cpu::access::{self, Order};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::{Real, vectorized};
 use crate::options::Dtype;
-use crate::recipe::{Precision, Product, Shortcut, Slot};
+use crate::recipe::{Precision, Product, Slot};
 use crate::tensor::convert;
 
 const LARGEST_TILE: usize = 384;
@@ -217,13 +217,6 @@ impl<T: Real> Engine for Float<'_, '_, T> {
 
     fn trace(&self) -> f64 {
         self.slot(Slot::R).diagonal().column_vector().iter().map(|value| value.cast::<f64>()).sum()
-    }
-
-    fn has_parallel_rows(&self) -> bool {
-        let r = self.slot(Slot::R);
-        let at = |i, j| r[(i, j)].cast::<f32>();
-        let are_parallel = |i, j| at(i, j).powi(2) > Shortcut::PARALLEL * at(i, i) * at(j, j);
-        (0..r.nrows()).any(|i| (0..i).any(|j| are_parallel(i, j)))
     }
 
     fn apply(&mut self, shift: f64) {

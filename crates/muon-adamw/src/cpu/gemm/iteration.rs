@@ -9,8 +9,11 @@ pub(super) trait Engine {
     fn multiply(&mut self, product: &Product);
     /// The trace of R.
     fn trace(&self) -> f64;
-    /// Whether R shows two rows of X at a squared cosine above [`Shortcut::PARALLEL`].
-    fn has_parallel_rows(&self) -> bool;
+    /// Whether two rows of X may be at a squared cosine above [`Shortcut::PARALLEL`]. Only the
+    /// int16 engine is offered the shortcut, so the other does not look.
+    fn has_parallel_rows(&self) -> bool {
+        true
+    }
     /// X ← QX + `shift`·X.
     fn apply(&mut self, shift: f64);
 }

@@ -13,7 +13,6 @@ mod symmetric;
 
 pub(in crate::cpu) use products::scratch_bytes;
 
-use self::arch::Portable;
 use super::{Iteration, Workspace};
 use crate::cpu::parallel::Team;
 use crate::options::choice;
@@ -40,29 +39,22 @@ choice! {
     }
 }
 
-/// Holding one proves that the CPU can run it.
+/// An int16 instruction set. Holding one proves that the CPU can run it.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) enum Kernel {
-    #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(arch::Avx512Vnni),
-    #[cfg(target_arch = "x86_64")]
-    AvxVnni(arch::AvxVnni),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(arch::Avx2),
-    Portable(Portable<16>),
-}
+pub(in crate::cpu) struct Kernel(InstructionSet);
 
-/// Evaluates `$body` with `$vector` bound to the kernel's [`arch::Vector`].
+/// Evaluates `$body` with `$vector` bound to the set's [`arch::Vector`], if this CPU has one.
 macro_rules! with_vector {
-    ($kernel:expr, $vector:ident => $body:expr) => {
-        match $kernel {
+    ($set:expr, $vector:pat => $body:expr) => {
+        match $set {
             #[cfg(target_arch = "x86_64")]
-            Kernel::Avx512Vnni($vector) => $body,
+            InstructionSet::Avx512Vnni => arch::Avx512Vnni::detect().map(|$vector| $body),
             #[cfg(target_arch = "x86_64")]
-            Kernel::AvxVnni($vector) => $body,
+            InstructionSet::AvxVnni => arch::AvxVnni::detect().map(|$vector| $body),
             #[cfg(target_arch = "x86_64")]
-            Kernel::Avx2($vector) => $body,
-            Kernel::Portable($vector) => $body,
+            InstructionSet::Avx2 => arch::Avx2::detect().map(|$vector| $body),
+            InstructionSet::Portable => Some(arch::Portable::<16>).map(|$vector| $body),
+            _ => None,
         }
     };
 }
@@ -75,21 +67,12 @@ impl InstructionSet {
     }
 
     pub(in crate::cpu) fn kernel(self) -> Option<Kernel> {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512Vnni => arch::Avx512Vnni::detect().map(Kernel::Avx512Vnni),
-            #[cfg(target_arch = "x86_64")]
-            Self::AvxVnni => arch::AvxVnni::detect().map(Kernel::AvxVnni),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => arch::Avx2::detect().map(Kernel::Avx2),
-            Self::Portable => Some(Kernel::Portable(Portable)),
-            _ => None,
-        }
+        with_vector!(self, _ => Kernel(self))
     }
 }
 
 impl Kernel {
-    /// Takes the 16-bit runs, in position.
+    /// Takes the 16-bit runs, in place.
     pub fn orthogonalize(
         self,
         x: &mut Workspace<'_, f32>,
@@ -98,7 +81,7 @@ impl Kernel {
         team: Team<'_>,
     ) {
         padding::with_padding(x, |x| {
-            with_vector!(self, v => products::orthogonalize(v, x, iteration, scratch, team));
+            with_vector!(self.0, v => products::orthogonalize(v, x, iteration, scratch, team));
         });
     }
 }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::arch::Vector;
+use super::arch::{Portable, Vector};
 use super::pack::{Packed, Square};
 use super::*;
 use crate::cpu::scratch::Buffer;
@@ -70,7 +70,7 @@ proptest! {
             prop_assert!((f64::from(found) - dot(i, j)).abs() <= 4e-4 * (dot(i, i) * dot(j, j)).sqrt());
         }
         for kernel in InstructionSet::ALL.iter().filter_map(|set| set.kernel()) {
-            prop_assert_eq!(&with_vector!(kernel, v => gram(v, &x, depth, stride)), &reference, "{:?}", kernel);
+            prop_assert_eq!(&with_vector!(kernel.0, v => gram(v, &x, depth, stride)).unwrap(), &reference, "{:?}", kernel);
         }
     }
 }
