@@ -180,7 +180,7 @@ class Decisions:
     def summary(self) -> dict[str, Any]: ...
 
 def route(
-    # id, name, shape, role, layout, whether the model exempts it from decay, bytes of a value
+    # id, name, shape, role, layout, whether the model exempts it from decay, element size
     parameters: Sequence[tuple[int, str, Sequence[int], str, object, bool, int]],
     overrides: Sequence[object],
     per_head: bool,

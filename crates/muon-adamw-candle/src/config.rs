@@ -1,10 +1,11 @@
 //! The options of an optimizer, and the roles that a user declares for a model's variables.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::PoisonError;
 
-use candle_core::{Result, TensorId, Var, bail};
+use candle_core::{Result, Var, bail};
 use candle_nn::VarMap;
+use itertools::Itertools;
 use muon_adamw::options::Algorithm;
 use muon_adamw::routing::{Description, Override, Role, Routing, WeightLayout};
 use muon_adamw::{Group, Options};
@@ -31,10 +32,8 @@ pub struct Config {
 /// A model's variables under their names, sorted, each with an id that tied ones share.
 pub(crate) fn named_variables(varmap: &VarMap) -> Vec<(usize, String, Var)> {
     let map = varmap.data().lock().unwrap_or_else(PoisonError::into_inner);
-    let mut named: Vec<_> = map.iter().collect();
-    named.sort_unstable_by_key(|(name, _)| *name);
-    let mut ids = HashMap::new();
-    let identified = named.into_iter().enumerate().map(|(index, (name, var))| {
+    let (sorted, mut ids) = (map.iter().sorted_by_key(|(name, _)| *name), HashMap::new());
+    let identified = sorted.enumerate().map(|(index, (name, var))| {
         (*ids.entry(var.id()).or_insert(index), name.clone(), var.clone())
     });
     identified.collect()
@@ -104,43 +103,36 @@ impl Config {
         let overrides = overrides.collect::<Result<Vec<_>>>()?;
         let routing = Routing::with_overrides(&model, &overrides, self.per_head).or_candle()?;
 
-        let dtypes = model
-            .iter()
-            .map(|each| Ok((each.id, dtype_of(&each.name, "value", &named[each.id].2)?)));
-        let dtypes = dtypes.collect::<Result<HashMap<_, _>>>()?;
-        let groups = Group::routed(&model, &routing, &self.options, |route| dtypes[&route.id]);
-        let mut groups = groups.or_candle()?;
+        let dtype = |it: &Description| Ok((it.id, dtype_of(&it.name, "value", &named[it.id].2)?));
+        let dtypes = model.iter().map(dtype).collect::<Result<HashMap<_, _>>>()?;
+        let mut groups = Group::routed(&routing, &self.options, |it| dtypes[&it.parameter.id]);
         for group in groups.iter_mut().filter(|group| group.options.algorithm == Algorithm::AdamW) {
             group.options.lr = self.adamw_lr.unwrap_or(self.options.lr);
         }
-        let members = routing.groups().iter().flat_map(|group| &group.members);
-        let vars = members.map(|&member| named[routing.routes()[member].id].2.clone()).collect();
+        let var = |member: usize| named[routing.routes()[member].parameter.id].2.clone();
+        let vars = routing.groups().into_iter().flatten().map(var).collect();
         Ok((routing, groups, vars))
     }
 
     fn describe(&self, named: &[(usize, String, Var)], vars: &[Var]) -> Result<Vec<Description>> {
-        let mut declared = vec![None; named.len()];
+        let mut declared = HashMap::new();
         for (pattern, role, layout) in &self.roles {
-            matching(pattern, named)?
-                .into_iter()
-                .for_each(|at| declared[at] = Some((role, layout)));
+            declared.extend(matching(pattern, named)?.into_iter().map(|at| (at, (*role, layout))));
         }
-        let mut is_named: HashMap<TensorId, bool> = vars.iter().map(|v| (v.id(), false)).collect();
+        let known: HashSet<_> = named.iter().map(|(.., var)| var.id()).collect();
+        if let Some(at) = vars.iter().position(|var| !known.contains(&var.id())) {
+            bail!("variable {at} is not in the config's VarMap; insert it there under a name")
+        }
+        let trained: HashSet<_> = vars.iter().map(|var| var.id()).collect();
         let (mut model, mut undeclared) = (Vec::new(), Vec::new());
-        for ((id, name, var), declared) in named.iter().zip(declared) {
-            let Some(seen) = is_named.get_mut(&var.id()) else { continue };
-            *seen = true;
-            let unknown = Description::new(*id, name, var.dims(), Role::Unknown);
-            match declared {
-                Some((&role, layout)) => {
-                    model.push(Description { role, ..unknown }.with_layout(layout.clone()));
-                }
-                None if var.rank() < 2 => model.push(unknown),
+        for (at, (id, name, var)) in named.iter().enumerate() {
+            let with_role = |role| Description::new(*id, name, var.dims(), role);
+            match declared.get(&at) {
+                _ if !trained.contains(&var.id()) => {}
+                Some(&(role, layout)) => model.push(with_role(role).with_layout(layout.clone())),
+                None if var.rank() < 2 => model.push(with_role(Role::Unknown)),
                 None => undeclared.push(name),
             }
-        }
-        if let Some(at) = vars.iter().position(|var| !is_named[&var.id()]) {
-            bail!("variable {at} is not in the config's VarMap; insert it there under a name")
         }
         if !undeclared.is_empty() {
             bail!(
@@ -156,7 +148,7 @@ impl Config {
 fn matching(pattern: &str, named: &[(usize, String, Var)]) -> Result<Vec<usize>> {
     const NAMES_SHOWN: usize = 3;
     let glob = WildMatch::new(pattern);
-    let found: Vec<usize> = (0..named.len()).filter(|&at| glob.matches(&named[at].1)).collect();
+    let found: Vec<usize> = named.iter().positions(|(_, name, _)| glob.matches(name)).collect();
     if found.is_empty() {
         let mut names: Vec<&String> = named.iter().map(|(_, name, _)| name).collect();
         names.sort_by_cached_key(|name| strsim::levenshtein(pattern, name));

@@ -1,10 +1,8 @@
 //! Questions about the kinds and strides of tensors on any device.
 
 use muon_adamw::options::Dtype;
-use muon_adamw::tensor::{
-    Layout,
-    overlap::{self, Region},
-};
+use muon_adamw::tensor::Layout;
+use muon_adamw::tensor::overlap::{self, Region};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;

@@ -26,7 +26,8 @@ pub fn is_option(key: &str) -> bool {
     Options::NAMES.contains(&key)
 }
 
-#[pyclass(frozen, name = "Options", module = "muon_adamw._core")]
+#[pyclass(frozen, from_py_object, name = "Options", module = "muon_adamw._core")]
+#[derive(Clone)]
 pub struct PyOptions(pub Options);
 
 #[pymethods]
@@ -69,11 +70,8 @@ impl PyOptions {
         let Geometry { transposed, count, repeats, period, columns, .. } = geometry;
         let scale = |rows| self.0.lr_scale.factor(repeats * rows, columns);
         let parts = geometry.parts.iter().map(|part| (part.start, part.size, scale(part.size)));
-        Ok(PyGeometry {
-            transposed,
-            view: (count, repeats, period, columns),
-            parts: parts.collect(),
-        })
+        let view = (count, repeats, period, columns);
+        Ok(PyGeometry { transposed, view, parts: parts.collect() })
     }
 
     fn coefficient_table(&self) -> (f64, Vec<(f64, f64, f64)>) {
@@ -98,7 +96,7 @@ impl PyOptions {
     }
 
     fn batches(&self, members: Vec<(usize, usize, bool)>) -> Vec<(Vec<usize>, usize)> {
-        let member = |(bucket, scratch_bytes, active)| Member { bucket, scratch_bytes, active };
+        let member = |(kind, scratch_bytes, active)| Member { kind, scratch_bytes, active };
         let members: Vec<Member> = members.into_iter().map(member).collect();
         let batches = batching::batches(&members, Limits::of(&self.0));
         batches.into_iter().map(|batch| (batch.members, batch.padded_size)).collect()

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use muon_adamw::options::Algorithm;
+use itertools::Itertools;
+use muon_adamw::options::{Algorithm, Options};
 use muon_adamw::routing::{
-    self, CustomView, Description, HeldGroup, HeldParameter, ModelParameter, Override, Parts, Role,
-    Routing, View, WeightLayout,
+    self, Description, GeometryOptions, HeldGroup, ModelParameter, Override, Parts, Role, Routing,
+    WeightLayout,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict};
+
+use crate::values::to_python;
 
 pyo3::create_exception!(
     muon_adamw,
@@ -22,49 +25,38 @@ fn refusal(error: muon_adamw::Error) -> PyErr {
     RoutingError::new_err(error.to_string())
 }
 
-#[derive(FromPyObject)]
-enum PartsIn {
-    Equal(usize),
-    Sizes(Vec<usize>),
+/// Reads a `Layout`, which has checked its own fields.
+fn weight_layout(layout: &Bound<'_, PyAny>) -> PyResult<WeightLayout> {
+    let parts = layout.getattr("parts")?;
+    Ok(WeightLayout {
+        parts: match (parts.extract(), layout.getattr("interleaved")?.extract()?) {
+            (Ok(count), _) => Parts::Equal(count),
+            (Err(_), false) => Parts::Sizes(parts.extract()?),
+            (Err(_), true) => Parts::Interleaved(parts.extract()?),
+        },
+        stack: layout.getattr("stack")?.extract()?,
+        transposed: layout.getattr("transposed")?.extract()?,
+        kernel: layout.getattr("kernel")?.extract()?,
+        head_dim: layout.getattr("head_dim")?.extract()?,
+    })
 }
 
-#[derive(FromPyObject)]
-struct LayoutIn {
-    parts: PartsIn,
-    interleaved: bool,
-    stack: usize,
-    transposed: bool,
-    kernel: bool,
-    head_dim: Option<usize>,
-}
+type DescriptionIn<'py> =
+    (usize, String, Vec<usize>, String, Option<Bound<'py, PyAny>>, bool, usize);
 
-impl From<LayoutIn> for WeightLayout {
-    fn from(layout: LayoutIn) -> Self {
-        let LayoutIn { parts, interleaved, stack, transposed, kernel, head_dim } = layout;
-        let parts = match (parts, interleaved) {
-            (PartsIn::Equal(count), _) => Parts::Equal(count),
-            (PartsIn::Sizes(sizes), false) => Parts::Sizes(sizes),
-            (PartsIn::Sizes(sizes), true) => Parts::Interleaved(sizes),
-        };
-        Self { parts, stack, transposed, kernel, head_dim }
-    }
-}
-
-type DescriptionIn = (usize, String, Vec<usize>, String, Option<LayoutIn>, bool, usize);
-
-fn description(parameter: DescriptionIn) -> PyResult<Description> {
-    let (id, name, shape, role, layout, no_decay, value_bytes) = parameter;
+fn description(parameter: DescriptionIn<'_>) -> PyResult<Description> {
+    let (id, name, shape, role, layout, no_decay, element_size) = parameter;
     let Some(role) = Role::from_name(&role) else {
         let roles: Vec<&str> = Role::ALL.iter().map(|role| role.name()).collect();
         let message = format!("a rule gives {name:?} the role {role:?}; use one of {roles:?}");
         return Err(RoutingError::new_err(message));
     };
-    let layout = layout.map(Into::into).unwrap_or_default();
-    Ok(Description { id, name, shape, role, layout, no_decay, value_bytes })
+    let layout = layout.as_ref().map(weight_layout).transpose()?.unwrap_or_default();
+    Ok(Description { id, name, shape, role, layout, no_decay, element_size })
 }
 
 #[derive(FromPyObject)]
-struct OverrideIn<'py> {
+pub struct OverrideIn<'py> {
     ids: Vec<usize>,
     algorithm: Option<String>,
     decay: Option<bool>,
@@ -85,7 +77,7 @@ fn entry<'py, T: FromPyObjectOwned<'py>>(
 impl OverrideIn<'_> {
     fn convert(self) -> PyResult<Override> {
         let (sizes, flag) = ("a sequence of positive integers", "True or False");
-        let view = CustomView {
+        let geometry = GeometryOptions {
             shape: entry(&self.geometry, "muon_shape", sizes)?,
             split_sizes: entry(&self.geometry, "muon_split_sizes", sizes)?,
             interleaved: entry(&self.geometry, "muon_interleaved", flag)?.unwrap_or(false),
@@ -95,7 +87,7 @@ impl OverrideIn<'_> {
             ids: self.ids,
             algorithm: self.algorithm.as_deref().and_then(Algorithm::from_name),
             decay: self.decay,
-            view: (!self.geometry.is_empty()).then_some(view),
+            geometry: (!self.geometry.is_empty()).then_some(geometry),
             own_group: !self.options.is_empty(),
         })
     }
@@ -103,7 +95,7 @@ impl OverrideIn<'_> {
 
 /// Where one parameter goes, and why.
 #[pyclass(frozen, module = "muon_adamw")]
-struct Route {
+pub struct Route {
     routing: Arc<Routing>,
     index: usize,
 }
@@ -118,7 +110,7 @@ impl Route {
 impl Route {
     #[getter]
     fn id(&self) -> usize {
-        self.inner().id
+        self.inner().parameter.id
     }
 
     #[getter]
@@ -143,7 +135,7 @@ impl Route {
 
     #[getter]
     fn numel(&self) -> usize {
-        self.inner().numel
+        self.inner().numel()
     }
 
     #[getter]
@@ -157,13 +149,13 @@ impl Route {
     }
 
     fn __repr__(&self) -> String {
-        format!("<Route of {:?}: {}, {}>", self.name(), self.inner().group(), self.reason())
+        format!("<Route of {:?}: {}, {}>", self.name(), self.inner().logical_group(), self.reason())
     }
 }
 
 /// The core's routing of one model.
 #[pyclass(frozen, module = "muon_adamw._core")]
-struct Decisions(Arc<Routing>);
+pub struct Decisions(Arc<Routing>);
 
 type GroupOut<'py> = (&'static str, Bound<'py, PyDict>, Vec<usize>, Vec<usize>);
 
@@ -174,11 +166,12 @@ impl Decisions {
     }
 
     fn groups<'py>(&self, py: Python<'py>) -> PyResult<Vec<GroupOut<'py>>> {
-        let convert = |group: &routing::Group| {
-            let geometry = geometry_options(py, &group.view)?;
-            Ok((group.name, geometry, group.overrides.clone(), group.members.clone()))
+        let convert = |members: Vec<usize>| {
+            let first = &self.0.routes()[members[0]];
+            let geometry = changed_options(py, &first.geometry_options.apply(Options::default()))?;
+            Ok((first.logical_group(), geometry, first.overrides.clone(), members))
         };
-        self.0.groups().iter().map(convert).collect()
+        self.0.groups().into_iter().map(convert).collect()
     }
 
     fn numel<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
@@ -203,21 +196,12 @@ impl Decisions {
 }
 
 /// The options that differ from their defaults.
-fn geometry_options<'py>(py: Python<'py>, view: &View) -> PyResult<Bound<'py, PyDict>> {
-    let options = PyDict::new(py);
-    for (name, sizes) in [("muon_shape", &view.shape), ("muon_split_sizes", &view.split_sizes)] {
-        if let Some(sizes) = sizes {
-            options.set_item(name, PyTuple::new(py, sizes)?)?;
-        }
+fn changed_options<'py>(py: Python<'py>, options: &Options) -> PyResult<Bound<'py, PyDict>> {
+    let (defaults, changed) = (Options::default().settings(), PyDict::new(py));
+    for (name, value) in options.settings().iter().filter(|&(name, it)| *it != defaults[name]) {
+        changed.set_item(name, to_python(py, value)?)?;
     }
-    for (name, set) in
-        [("muon_interleaved", view.interleaved), ("muon_transposed", view.transposed)]
-    {
-        if set {
-            options.set_item(name, true)?;
-        }
-    }
-    Ok(options)
+    Ok(changed)
 }
 
 fn row_entries(py: Python<'_>, row: routing::Row) -> PyResult<Bound<'_, PyDict>> {
@@ -235,8 +219,8 @@ fn row_entries(py: Python<'_>, row: routing::Row) -> PyResult<Bound<'_, PyDict>>
 }
 
 #[pyfunction]
-fn route(
-    parameters: Vec<DescriptionIn>,
+pub fn route(
+    parameters: Vec<DescriptionIn<'_>>,
     overrides: Vec<OverrideIn<'_>>,
     per_head: bool,
 ) -> PyResult<Decisions> {
@@ -249,21 +233,12 @@ fn route(
 type HeldGroupIn = (Option<String>, bool, Vec<(usize, Vec<String>)>);
 
 #[pyfunction]
-fn audit(model: Vec<(usize, String, bool)>, groups: Vec<HeldGroupIn>) -> PyResult<Vec<String>> {
-    let model =
-        model.into_iter().map(|(id, name, trainable)| ModelParameter { id, name, trainable });
-    let groups = groups.into_iter().map(|(algorithm, routed, members)| HeldGroup {
-        algorithm: algorithm.as_deref().and_then(Algorithm::from_name),
-        routed,
-        members: members.into_iter().map(|(id, names)| HeldParameter { id, names }).collect(),
+pub fn audit(model: Vec<(usize, String, bool)>, groups: Vec<HeldGroupIn>) -> PyResult<Vec<String>> {
+    let parameter = |(id, name, trainable)| ModelParameter { id, name, trainable };
+    let groups = groups.into_iter().map(|(algorithm, routed, members)| {
+        let algorithm = algorithm.as_deref().and_then(Algorithm::from_name);
+        HeldGroup { algorithm, routed, members }
     });
-    routing::audit(&model.collect::<Vec<_>>(), &groups.collect::<Vec<_>>()).map_err(refusal)
-}
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("RoutingError", module.py().get_type::<RoutingError>())?;
-    module.add_class::<Route>()?;
-    module.add_class::<Decisions>()?;
-    module.add_function(wrap_pyfunction!(route, module)?)?;
-    module.add_function(wrap_pyfunction!(audit, module)?)
+    let model = model.into_iter().map(parameter).collect_vec();
+    routing::audit(&model, &groups.collect_vec()).map_err(refusal)
 }

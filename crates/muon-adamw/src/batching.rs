@@ -1,12 +1,11 @@
 //! Decides which parameters are in flight together.
 
-use std::collections::HashMap;
-
 use crate::geometry::Geometry;
+use crate::grouping::group_by;
 use crate::options::{Dtype, Options};
 
 /// The scratch limit when `ns_batch_max_bytes` is not set.
-pub const DEFAULT_MAX_BYTES: usize = 1 << 30;
+const DEFAULT_MAX_BYTES: usize = 1 << 30;
 
 /// How much may be in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +44,7 @@ impl Limits {
 #[derive(Clone, Copy, Debug)]
 pub struct Member {
     /// Equal for parameters that can be stacked: the same shape, type and device.
-    pub bucket: usize,
+    pub kind: usize,
     /// See [`stacked_scratch_bytes`].
     pub scratch_bytes: usize,
     /// Whether it has a gradient.
@@ -55,29 +54,20 @@ pub struct Member {
 /// Parameters to stack.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Batch {
-    /// Indices of active members, all of one bucket.
+    /// Indices of active members, all of one kind.
     pub members: Vec<usize>,
     /// The size to pad to for a stable shape. It does not depend on which members are active.
     pub padded_size: usize,
 }
 
-/// Cuts each bucket into the fewest batches within the limits, of nearly equal size.
+/// Cuts each kind into the fewest batches within the limits, of nearly equal size.
 pub fn batches(members: &[Member], limits: Limits) -> Vec<Batch> {
-    let mut buckets: Vec<Vec<usize>> = Vec::new();
-    let mut positions = HashMap::new();
-    for (index, member) in members.iter().enumerate() {
-        let position = *positions.entry(member.bucket).or_insert_with(|| {
-            buckets.push(Vec::new());
-            buckets.len() - 1
-        });
-        buckets[position].push(index);
-    }
     let mut batches = Vec::new();
-    for mut bucket in buckets {
-        let capacity = limits.capacity(members[bucket[0]].scratch_bytes);
-        let padded_size = bucket.len().div_ceil(bucket.len().div_ceil(capacity));
-        bucket.retain(|&index| members[index].active);
-        let chunks = bucket.chunks(padded_size);
+    for mut alike in group_by(0..members.len(), |&index| members[index].kind) {
+        let capacity = limits.capacity(members[alike[0]].scratch_bytes);
+        let padded_size = alike.len().div_ceil(alike.len().div_ceil(capacity));
+        alike.retain(|&index| members[index].active);
+        let chunks = alike.chunks(padded_size);
         batches.extend(chunks.map(|chunk| Batch { members: chunk.to_vec(), padded_size }));
     }
     batches
@@ -107,12 +97,12 @@ mod tests {
             parameters in 1_usize..9,
             bytes in 1_usize..200,
         ) {
-            let member = |&(bucket, active)| Member { bucket, scratch_bytes: 10 << bucket, active };
+            let member = |&(kind, active)| Member { kind, scratch_bytes: 10 << kind, active };
             let members: Vec<Member> = draws.iter().map(member).collect();
             let mut covered = Vec::new();
             for batch in batches(&members, Limits { parameters, bytes }) {
                 let first = members[batch.members[0]];
-                prop_assert!(batch.members.iter().all(|&i| members[i].bucket == first.bucket));
+                prop_assert!(batch.members.iter().all(|&i| members[i].kind == first.kind));
                 prop_assert!(batch.members.len() <= batch.padded_size);
                 prop_assert!(batch.padded_size <= parameters);
                 prop_assert!(batch.padded_size == 1 || batch.padded_size * first.scratch_bytes <= bytes);

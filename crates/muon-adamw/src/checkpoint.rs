@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::tuple;
+use crate::error::{quoted, tuple};
 use crate::options::{Dtype, Options, Setting, Settings, Value};
 use crate::{Error, Result, state};
 
@@ -33,18 +33,12 @@ pub struct LiveGroup {
 pub struct SavedGroup {
     /// Its options, step counters and format version.
     pub settings: Settings,
-    /// Its parameters, in order.
-    pub parameters: Vec<SavedParameter>,
+    /// Each parameter's name, if it has one, and state.
+    pub parameters: Vec<(Option<String>, SavedState)>,
 }
 
-/// A parameter of the checkpoint.
-#[derive(Clone, Debug)]
-pub struct SavedParameter {
-    /// Its name, if it has one.
-    pub name: Option<String>,
-    /// The shape of each floating-point tensor in its state. `None` stands for any other value.
-    pub state: BTreeMap<String, Option<Vec<usize>>>,
-}
+/// The shape of each floating-point tensor in a state. `None` stands for any other value.
+pub type SavedState = BTreeMap<String, Option<Vec<usize>>>;
 
 /// Checks a checkpoint and reports every fault at once. Returns, for each group, the options that
 /// keep the live optimizer's values. Everything else is taken from the checkpoint.
@@ -77,31 +71,22 @@ pub fn check(
 }
 
 fn whole_fault(live: &[LiveGroup], saved: &[SavedGroup]) -> Option<String> {
-    for group in saved {
-        match group.settings.get(FORMAT_KEY) {
-            Some(version) if (1..=FORMAT_VERSION).any(|known| *version == known.to_value()) => {}
-            Some(version) => {
-                return Some(format!(
-                    "it has format {version}, and this release reads formats 1 to {FORMAT_VERSION}; \
-                     upgrade muon-adamw"
-                ));
-            }
-            None => {
-                return Some(
-                    "it was saved by another optimizer; load it into that optimizer, then call \
-                     adopt_state(that_optimizer) on this one"
-                        .into(),
-                );
-            }
-        }
-    }
-    (live.len() != saved.len()).then(|| {
-        format!(
-            "it has {} parameter groups and this optimizer has {}; build the optimizer with the \
-             groups that were saved",
-            saved.len(),
-            live.len()
-        )
+    let is_known = |version: &Value| matches!(usize::from_value(version), Some(1..=FORMAT_VERSION));
+    let mut versions = saved.iter().map(|group| group.settings.get(FORMAT_KEY));
+    let (there, here) = (saved.len(), live.len());
+    Some(match versions.find(|version| !version.is_some_and(is_known)) {
+        Some(Some(version)) => format!(
+            "it has format {version}, and this release reads formats 1 to {FORMAT_VERSION}; \
+             upgrade muon-adamw"
+        ),
+        Some(None) => "it was saved by another optimizer; load it into that optimizer, then call \
+                       adopt_state(that_optimizer) on this one"
+            .into(),
+        None if there != here => format!(
+            "it has {there} parameter groups and this optimizer has {here}; build the optimizer \
+             with the groups that were saved"
+        ),
+        None => return None,
     })
 }
 
@@ -141,15 +126,14 @@ fn group_faults(live: &LiveGroup, saved: &SavedGroup, kept: &[&str]) -> Vec<Stri
     if !faults.is_empty() {
         return faults;
     }
-    for (index, ((name, shape), saved)) in live.parameters.iter().zip(&saved.parameters).enumerate()
-    {
-        let label =
-            name.as_ref().map_or(index.to_string(), |name| Value::Text(name.clone()).to_string());
-        let fault = match (name, &saved.name) {
+    let pairs = live.parameters.iter().zip(&saved.parameters);
+    for (index, ((name, shape), (saved_name, state))) in pairs.enumerate() {
+        let label = name.as_deref().map_or(index.to_string(), quoted);
+        let fault = match (name, saved_name) {
             (Some(ours), Some(theirs)) if ours != theirs => {
-                Some(format!("the checkpoint has {} in its place", Value::Text(theirs.clone())))
+                Some(format!("the checkpoint has {} in its place", quoted(theirs)))
             }
-            _ => state_fault(&options, shape, saved),
+            _ => state_fault(&options, shape, state),
         };
         faults.extend(fault.map(|fault| {
             format!("parameter {label}: {fault}; load the checkpoint that belongs to this model")
@@ -158,8 +142,8 @@ fn group_faults(live: &LiveGroup, saved: &SavedGroup, kept: &[&str]) -> Vec<Stri
     faults
 }
 
-fn state_fault(options: &Options, shape: &[usize], saved: &SavedParameter) -> Option<String> {
-    if saved.state.is_empty() {
+fn state_fault(options: &Options, shape: &[usize], saved: &SavedState) -> Option<String> {
+    if saved.is_empty() {
         return None;
     }
     // The saved parameter may have had any type, and half precision has the most entries.
@@ -167,13 +151,10 @@ fn state_fault(options: &Options, shape: &[usize], saved: &SavedParameter) -> Op
         Ok(entries) => entries,
         Err(error) => return Some(error.to_string()),
     };
-    entries.iter().find_map(|state::Entry { name, shape, essential, .. }| {
-        match saved.state.get(*name) {
-            None => essential.then(|| format!("its saved state has no {name}")),
-            Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),
-            Some(Some(found)) => (found[..] != shape[..]).then(|| {
-                format!("the saved {name} has shape {}, not {}", tuple(found), tuple(shape))
-            }),
-        }
+    entries.iter().find_map(|state::Entry { name, shape, essential, .. }| match saved.get(*name) {
+        None => essential.then(|| format!("its saved state has no {name}")),
+        Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),
+        Some(Some(found)) => (found[..] != shape[..])
+            .then(|| format!("the saved {name} has shape {}, not {}", tuple(found), tuple(shape))),
     })
 }

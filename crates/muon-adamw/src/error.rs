@@ -1,6 +1,9 @@
 //! The one error type of the crate.
 
 use std::convert::Infallible;
+use std::fmt::{self, Display};
+
+use itertools::Itertools;
 
 /// Why a call failed. Except after [`Error::PartialStep`], it has changed no weight and no state.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -65,8 +68,8 @@ pub struct NonFinite {
     pub in_a_row: usize,
 }
 
-impl std::fmt::Display for NonFinite {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl Display for NonFinite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const MOST_NAMED: usize = 3;
         let (named, others) = self.parameters.split_at(self.parameters.len().min(MOST_NAMED));
         let more =
@@ -83,8 +86,12 @@ impl std::fmt::Display for NonFinite {
 /// A result with this crate's [`Error`].
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Writes a shape as users do: `(4, 8)`.
-pub(crate) fn tuple(shape: &[usize]) -> String {
-    let sizes: Vec<String> = shape.iter().map(usize::to_string).collect();
-    format!("({}{})", sizes.join(", "), if shape.len() == 1 { "," } else { "" })
+/// Writes a shape, or another sequence, as Python does: `(4, 8)`.
+pub(crate) fn tuple(items: &[impl Display]) -> String {
+    format!("({}{})", items.iter().format(", "), if items.len() == 1 { "," } else { "" })
+}
+
+/// Writes a name as Python does: `'weight'`.
+pub(crate) fn quoted(name: &str) -> String {
+    format!("'{}'", name.escape_debug())
 }

@@ -81,7 +81,12 @@ impl Matrix {
     }
 }
 
-fn element_count(shape: &[usize]) -> Option<usize> {
+/// The number of elements in a shape, or `usize::MAX` if that is larger.
+pub(crate) fn numel(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+}
+
+fn checked_numel(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size))
 }
 
@@ -89,7 +94,7 @@ impl Geometry {
     /// The geometry that the `muon_*` options give a parameter of this shape.
     pub fn new(shape: &[usize], options: &Options) -> Result<Self> {
         let refuse = |problem| Err(Error::Geometry(format!("shape {} {problem}", tuple(shape))));
-        let Some(elements @ 1..) = element_count(shape) else {
+        let Some(elements @ 1..) = checked_numel(shape) else {
             return refuse("is empty, so Muon cannot update it; use algorithm='adamw'".into());
         };
         let view = match (shape, &options.muon_shape) {
@@ -108,7 +113,7 @@ impl Geometry {
                 ));
             }
         };
-        let (&[.., rows, columns], true) = (view, element_count(view) == Some(elements)) else {
+        let (&[.., rows, columns], true) = (view, checked_numel(view) == Some(elements)) else {
             return refuse(format!(
                 "has {elements} elements, which muon_shape={} does not; give a view of the same \
                  elements, and put parameters of other sizes in other groups",

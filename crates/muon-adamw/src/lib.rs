@@ -15,6 +15,7 @@
 pub mod cpu;
 mod error;
 pub mod geometry;
+mod grouping;
 mod optimizer;
 pub mod options;
 pub mod routing;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::geometry::numel;
 use crate::options::Dtype;
 use crate::state::Entry;
 use crate::tensor::{Layout, ViewMut};
@@ -35,7 +36,7 @@ impl Buffer {
             values.extend(elements.take(count));
             Ok(values)
         }
-        let count = Layout::contiguous(&entry.shape).elements();
+        let count = numel(&entry.shape);
         let values = match entry.dtype {
             Dtype::Float64 => Values::F64(fill(count, elements)?),
             _ => Values::F32(fill(count, elements.map(|element| element as f32))?),

@@ -1,5 +1,7 @@
 //! Counts the steps that were taken and skipped, and keeps the last step's update norms.
 
+use itertools::Itertools;
+
 use crate::cpu::UpdateNorms;
 
 #[derive(Debug, Default)]
@@ -21,7 +23,7 @@ pub(super) struct GroupCounters {
 impl Counters {
     /// Takes the group of each updated parameter, in order.
     pub(super) fn count_step(&mut self, groups: impl Iterator<Item = usize>) {
-        for group in distinct(groups) {
+        for group in groups.dedup() {
             self.groups[group].steps += 1;
             (self.skips_in_a_row, self.just_loaded) = (0, false);
         }
@@ -30,7 +32,7 @@ impl Counters {
     /// Takes the group of each non-finite gradient, in order. Returns the skips in a row.
     pub(super) fn count_skip(&mut self, groups: impl Iterator<Item = usize>) -> usize {
         self.clear_norms();
-        distinct(groups).for_each(|group| self.groups[group].nonfinite += 1);
+        groups.dedup().for_each(|group| self.groups[group].nonfinite += 1);
         self.skipped_steps += 1;
         self.skips_in_a_row += 1;
         self.skips_in_a_row
@@ -43,9 +45,4 @@ impl Counters {
     pub(super) fn add_norms(&mut self, group: usize, norms: UpdateNorms) {
         *self.groups[group].norms.get_or_insert_default() += norms;
     }
-}
-
-fn distinct(sorted: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
-    let mut last = None;
-    sorted.filter(move |&value| last.replace(value) != Some(value))
 }

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::convert::Infallible;
 
 use super::backend::{Job, PreparedStep, StepBackend};
-use super::group::quoted;
 use super::update::Views;
 use super::{Buffer, Config, State, Values};
 use crate::cpu::{self, Cpu, InstructionSet, Jobs, Pool, UpdateNorms};
+use crate::error::quoted;
 use crate::options::Backend;
 use crate::state::STEP;
 use crate::tensor::overlap;

@@ -1,11 +1,9 @@
 //! What an optimizer is built from.
 
-use std::collections::HashMap;
-
 use crate::cpu::InstructionSet;
-use crate::error::tuple;
-use crate::options::{Algorithm, Backend, Dtype, Options, Value};
-use crate::routing::{Description, Route, Routing};
+use crate::error::{quoted, tuple};
+use crate::options::{Algorithm, Backend, Dtype, Options};
+use crate::routing::{Route, Routing};
 use crate::{Error, Result, state};
 
 /// A trainable tensor, as the optimizer knows it. Its elements stay with the caller.
@@ -32,10 +30,6 @@ impl Parameter {
 
     fn is_half_precision(&self) -> bool {
         self.dtype < Dtype::Float32
-    }
-
-    pub(super) fn numel(&self) -> usize {
-        self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
     }
 
     pub(super) fn schema(&self, options: &Options) -> Result<Vec<state::Entry>> {
@@ -72,20 +66,14 @@ pub struct Group {
 impl Group {
     /// A group for Muon, whatever algorithm `options` names.
     pub fn muon(options: Options, parameters: impl IntoIterator<Item = Parameter>) -> Self {
-        Self::on_side(Algorithm::Muon, options, parameters.into_iter().collect())
+        let options = Options { algorithm: Algorithm::Muon, ..options };
+        Self { name: "muon".into(), options, parameters: Vec::from_iter(parameters) }
     }
 
     /// A group for AdamW, whatever algorithm `options` names.
     pub fn adamw(options: Options, parameters: impl IntoIterator<Item = Parameter>) -> Self {
-        Self::on_side(Algorithm::AdamW, options, parameters.into_iter().collect())
-    }
-
-    fn on_side(algorithm: Algorithm, options: Options, parameters: Vec<Parameter>) -> Self {
-        Self {
-            name: algorithm.name().into(),
-            options: Options { algorithm, ..options },
-            parameters,
-        }
+        let options = Options { algorithm: Algorithm::AdamW, ..options };
+        Self { name: "adamw".into(), options, parameters: Vec::from_iter(parameters) }
     }
 
     /// The same group under another name.
@@ -93,31 +81,25 @@ impl Group {
         Self { name: name.into(), ..self }
     }
 
-    /// The groups of a routing of `model`. A tied parameter goes by its first name. Groups with
+    /// The groups of a routing. A tied parameter goes by its first name. Groups with
     /// half-precision parameters get `master_weights`.
     pub fn routed(
-        model: &[Description],
         routing: &Routing,
         defaults: &Options,
         dtype_of: impl Fn(&Route) -> Dtype,
-    ) -> Result<Vec<Self>> {
-        let shapes: HashMap<usize, &[usize]> =
-            model.iter().map(|each| (each.id, &each.shape[..])).collect();
+    ) -> Vec<Self> {
         let parameter = |&member: &usize| {
             let route = &routing.routes()[member];
-            let shape = shapes.get(&route.id).ok_or_else(|| {
-                let name = quoted(&route.names[0]);
-                Error::Routing(vec![format!("{name} is not in this model; route the model anew")])
-            })?;
-            Ok(Parameter::new(&route.names[0], shape).with_dtype(dtype_of(route)))
+            Parameter::new(&route.names[0], &route.parameter.shape).with_dtype(dtype_of(route))
         };
-        let groups = routing.groups().iter().map(|group| {
-            let parameters = group.members.iter().map(parameter).collect::<Result<Vec<_>>>()?;
-            let mut options = group.options(defaults);
+        let group = |members: Vec<usize>| {
+            let first = &routing.routes()[members[0]];
+            let parameters: Vec<_> = members.iter().map(parameter).collect();
+            let mut options = first.options(defaults);
             options.master_weights |= parameters.iter().any(Parameter::is_half_precision);
-            Ok(Self { name: group.name.into(), options, parameters })
-        });
-        groups.collect()
+            Self { name: first.logical_group().into(), options, parameters }
+        };
+        routing.groups().into_iter().map(group).collect()
     }
 
     pub(super) fn label(&self, index: usize) -> String {
@@ -160,10 +142,6 @@ impl Group {
             parameter.schema(options).map(drop).map_err(located)
         })
     }
-}
-
-pub(super) fn quoted(name: &str) -> String {
-    Value::Text(name.into()).to_string()
 }
 
 /// What a step does about a gradient that is NaN, infinite, or large enough to overflow the state.

@@ -22,11 +22,11 @@ pub use update::Update;
 use self::backend::StepBackend;
 use self::counters::Counters;
 use self::cpu::CpuBackend;
-use self::group::quoted;
 use crate::checkpoint::STRUCTURE;
+use crate::error::quoted;
 use crate::memory::try_collect;
 use crate::options::{Dtype, Options};
-use crate::routing::{self, Description, HeldGroup, HeldParameter, ModelParameter, Routing};
+use crate::routing::{self, Description, HeldGroup, ModelParameter, Routing};
 use crate::{Error, Result};
 
 /// Muon for hidden matrices and AdamW for everything else. It owns the state, and borrows weights
@@ -61,7 +61,7 @@ impl MuonAdamW {
         defaults: &Options,
         config: Config,
     ) -> Result<Self> {
-        Self::new(Group::routed(model, &Routing::new(model)?, defaults, |_| dtype)?, config)
+        Self::new(Group::routed(&Routing::new(model)?, defaults, |_| dtype), config)
     }
 
     /// Updates the given parameters, in any order. One that is left out is inactive: it gets no
@@ -197,9 +197,8 @@ impl<B: StepBackend> MuonAdamW<B> {
     ) -> Result<Vec<String>> {
         let ids: HashSet<usize> = model.iter().map(|parameter| parameter.id).collect();
         let unused = (0..).find(|id| !ids.contains(id)).unwrap_or(usize::MAX);
-        let member = |Parameter { name, .. }: &Parameter| HeldParameter {
-            id: id_of(self.indices[name]).unwrap_or(unused),
-            names: vec![name.clone()],
+        let member = |Parameter { name, .. }: &Parameter| {
+            (id_of(self.indices[name]).unwrap_or(unused), vec![name.clone()])
         };
         let groups = self.groups.iter().map(|group| HeldGroup {
             algorithm: Some(group.options.algorithm),

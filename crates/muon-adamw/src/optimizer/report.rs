@@ -1,11 +1,15 @@
 //! What an optimizer is doing, for people and for loggers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
+use std::iter::zip;
+
+use itertools::{Itertools, chain};
 
 use super::backend::StepBackend;
-use super::{Group, MuonAdamW, Parameter};
+use super::{Group, MuonAdamW};
 use crate::cpu::{InstructionSet, UpdateNorms};
+use crate::geometry::numel;
 use crate::options::{Algorithm, Dtype};
 use crate::state::Placement;
 
@@ -56,7 +60,11 @@ impl<B: StepBackend> MuonAdamW<B> {
             algorithm: group.options.algorithm,
             lr: group.options.lr,
             weight_decay: group.options.weight_decay,
-            numel: group.parameters.iter().map(Parameter::numel).fold(0, usize::saturating_add),
+            numel: group
+                .parameters
+                .iter()
+                .map(|it| numel(&it.shape))
+                .fold(0, usize::saturating_add),
             state_dtype: state_dtype(group),
             steps: counters.steps,
             backend: B::NAME,
@@ -85,8 +93,7 @@ impl Report {
     /// The numbers, under keys like `muon_decay/lr`. A repeated name gets its group's index.
     pub fn metrics(&self) -> BTreeMap<String, f64> {
         let mut metrics = BTreeMap::from([("skipped_steps".into(), self.skipped_steps as f64)]);
-        let mut uses = HashMap::new();
-        self.groups.iter().for_each(|group| *uses.entry(&group.name).or_insert(0) += 1);
+        let uses = self.groups.iter().counts_by(|group| &group.name);
         for (index, group) in self.groups.iter().enumerate() {
             let suffix = if uses[&group.name] > 1 { format!(".{index}") } else { String::new() };
             let numbers = [
@@ -105,41 +112,31 @@ impl Report {
     }
 }
 
-const COLUMNS: usize = 10;
+type Cell = fn(&GroupReport) -> String;
 
-impl GroupReport {
-    /// Each column's heading and cell.
-    fn cells(&self) -> [(&'static str, String); COLUMNS] {
-        [
-            ("name", self.name.escape_debug().to_string()),
-            ("algorithm", self.algorithm.name().into()),
-            ("lr", format!("{:.2e}", self.lr)),
-            ("weight_decay", self.weight_decay.to_string()),
-            ("numel", self.numel.to_string()),
-            ("state_dtype", self.state_dtype.map_or("-", Dtype::name).into()),
-            ("steps", self.steps.to_string()),
-            ("backend", self.backend.into()),
-            ("nonfinite", self.nonfinite.to_string()),
-            ("update_ratio", self.update_ratio.map_or("-".into(), |ratio| format!("{ratio:.2e}"))),
-        ]
-    }
-}
+const COLUMNS: [(&str, Cell); 10] = [
+    ("name", |group| group.name.escape_debug().to_string()),
+    ("algorithm", |group| group.algorithm.name().into()),
+    ("lr", |group| format!("{:.2e}", group.lr)),
+    ("weight_decay", |group| group.weight_decay.to_string()),
+    ("numel", |group| group.numel.to_string()),
+    ("state_dtype", |group| group.state_dtype.map_or("-", Dtype::name).into()),
+    ("steps", |group| group.steps.to_string()),
+    ("backend", |group| group.backend.into()),
+    ("nonfinite", |group| group.nonfinite.to_string()),
+    ("update_ratio", |group| group.update_ratio.map_or("-".into(), |it| format!("{it:.2e}"))),
+];
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let cells: Vec<_> = self.groups.iter().map(GroupReport::cells).collect();
-        let headings = cells.first().map(|row| row.each_ref().map(|(heading, _)| *heading));
-        let body = cells.iter().map(|row| row.each_ref().map(|(_, cell)| cell.as_str()));
-        let rows: Vec<_> = headings.into_iter().chain(body).collect();
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-        let widths: [_; COLUMNS] = std::array::from_fn(|column| width(column).unwrap_or(0));
-        for row in &rows {
-            let pad = |(cell, width)| format!("{cell:width$}  ");
-            writeln!(f, "{}", row.iter().zip(widths).map(pad).collect::<String>().trim_end())?;
+        let mut lines = vec![String::new(); 1 + self.groups.len()];
+        for (heading, cell) in COLUMNS {
+            let cells = chain([heading.into()], self.groups.iter().map(cell)).collect_vec();
+            let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0);
+            zip(&mut lines, cells).for_each(|(line, cell)| *line += &format!("{cell:width$}  "));
         }
+        lines.iter().try_for_each(|line| writeln!(f, "{}", line.trim_end()))?;
         write!(f, "skipped steps: {}", self.skipped_steps)?;
-        self.instruction_set
-            .iter()
-            .try_for_each(|set| write!(f, "; instruction set: {}", set.name()))
+        self.instruction_set.map_or(Ok(()), |set| write!(f, "; instruction set: {}", set.name()))
     }
 }

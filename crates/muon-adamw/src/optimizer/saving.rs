@@ -11,7 +11,7 @@ use super::archive::{self, Archive, cannot_encode, damaged};
 use super::backend::StepBackend;
 use super::counters::{Counters, GroupCounters};
 use super::{Buffer, Group, MuonAdamW, Parameter, State};
-use crate::checkpoint::{self, FORMAT_KEY, FORMAT_VERSION, LiveGroup, SavedGroup, SavedParameter};
+use crate::checkpoint::{self, FORMAT_KEY, FORMAT_VERSION, LiveGroup, SavedGroup};
 use crate::options::{Setting, Settings};
 use crate::state::COUNTERS;
 use crate::{Error, Result, memory};
@@ -96,16 +96,13 @@ impl<B: StepBackend> MuonAdamW<B> {
             counters.groups.push(GroupCounters { steps, nonfinite, norms: None });
             (counters.skipped_steps, counters.skips_in_a_row) = (skipped, in_a_row);
             for parameter in &group.parameters {
-                let mut state = State::new();
+                let (mut state, tensors) = (State::new(), saved_states.get(&*parameter.name));
                 for entry in parameter.schema(&group.options)? {
-                    let saved =
-                        saved_states.get(&*parameter.name).and_then(|it| it.get(entry.name));
-                    let Some(elements) = saved.and_then(|it| archive::elements(it)) else {
-                        continue;
-                    };
-                    let buffer = Buffer::new(&entry, elements)?;
-                    state
-                        .insert(entry.name, self.backend.upload(states.len(), entry.name, buffer)?);
+                    let tensor = tensors.and_then(|it| it.get(entry.name));
+                    if let Some(elements) = tensor.and_then(|it| archive::elements(it)) {
+                        let (index, buffer) = (states.len(), Buffer::new(&entry, elements)?);
+                        state.insert(entry.name, self.backend.upload(index, entry.name, buffer)?);
+                    }
                 }
                 states.push(state);
             }
@@ -126,8 +123,7 @@ fn describe_saved(header: &Header, states: &SavedStates<'_>) -> SavedGroup {
     let parameter = |name: &String| {
         let entries = states.get(&**name).into_iter().flatten();
         let shape = |tensor| archive::elements(tensor).map(|_| tensor.shape().to_vec());
-        let state = entries.map(|(&entry, &tensor)| (entry.into(), shape(tensor))).collect();
-        SavedParameter { name: Some(name.clone()), state }
+        (Some(name.clone()), entries.map(|(&key, &it)| (key.into(), shape(it))).collect())
     };
     let parameters = header.parameters.iter().map(parameter).collect();
     SavedGroup { settings: header.settings.clone(), parameters }

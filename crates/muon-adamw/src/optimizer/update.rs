@@ -1,7 +1,8 @@
 //! What a step is given for one parameter, and its checks.
 
 use super::MuonAdamW;
-use super::group::quoted;
+use crate::error::quoted;
+use crate::geometry::numel;
 use crate::tensor::{Element, Layout, View, ViewMut};
 use crate::{Error, Result};
 
@@ -24,10 +25,9 @@ impl<'a> Update<'a> {
         weight: &'a mut [W],
         gradient: &'a [G],
     ) -> Self {
-        let layouts = [weight.len(), gradient.len()].map(|count| Layout::contiguous(&[count]));
-        let [for_weight, for_gradient] = layouts;
-        let views = ViewMut::new(weight, for_weight)
-            .and_then(|weight| Ok((weight, View::new(gradient, for_gradient)?)));
+        let flat = |count| Layout::contiguous(&[count]);
+        let views = ViewMut::new(weight, flat(weight.len()))
+            .and_then(|weight| Ok((weight, View::new(gradient, flat(gradient.len()))?)));
         Self { name, views, flat: true }
     }
 
@@ -43,7 +43,7 @@ impl<'a> Update<'a> {
             return Err(Error::Tensor(format!("parameter {}: {problem}", quoted(self.name))));
         };
         let (parameter, (weight, gradient)) = (optimizer.parameter(index), self.views?);
-        let shape = if self.flat { &[parameter.numel()] } else { &parameter.shape[..] };
+        let shape = if self.flat { &[numel(&parameter.shape)] } else { &parameter.shape[..] };
         parameter.check_shape("weight", &weight.layout().shape(), shape)?;
         parameter.check_shape("gradient", &gradient.layout().shape(), shape)?;
         if weight.dtype() != parameter.dtype {
@@ -51,11 +51,10 @@ impl<'a> Update<'a> {
             let problem = format!("its weight is {found}, not {declared}; declare the type it has");
             return Err(parameter.refusal(&problem));
         }
-        Ok(match self.flat {
-            true => {
-                (index, (weight.unflatten(&parameter.shape), gradient.unflatten(&parameter.shape)))
-            }
-            false => (index, (weight, gradient)),
-        })
+        let shape = &parameter.shape;
+        match self.flat {
+            true => Ok((index, (weight.unflatten(shape), gradient.unflatten(shape)))),
+            false => Ok((index, (weight, gradient))),
+        }
     }
 }

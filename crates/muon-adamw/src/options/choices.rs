@@ -60,7 +60,7 @@ choice! {
 choice! {
     /// How an orthogonalised matrix is scaled for its shape.
     LrScale {
-        /// 0.2·√max(rows, columns), which lets Muon share AdamW's rate (Liu et al., Moonlight).
+        /// 0.2·√max(rows, columns), so Muon can use AdamW's learning rate (Liu et al., Moonlight).
         MatchRmsAdamW = "match_rms_adamw",
         /// √max(1, rows / columns), as in Keller Jordan's Muon.
         Original = "original",

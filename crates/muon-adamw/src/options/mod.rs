@@ -90,7 +90,7 @@ options! {
     /// Muon: β₂ of NorMuon's row normalisation (Li et al.), or `None` for none.
     normuon_beta2: Option<f64> = None, "a number in [0, 1), or None",
         |beta| beta.iter().all(fraction);
-    /// Muon: decay only entries that the update already shrinks (Chen et al.).
+    /// Muon: decay only elements that the update already shrinks (Chen et al.).
     cautious_decay: bool = false, FLAG, any;
     /// Muon: view each parameter as (…, rows, columns), a stack of independent matrices.
     muon_shape: Option<Vec<usize>> = None, "two or more positive integers, or None",
@@ -113,7 +113,7 @@ options! {
         "'jordan', 'polar_express', 'you', one (a, b, c) triple, or a triple per step", any;
     /// What runs Newton-Schulz.
     ns_backend: Backend = Backend::Auto, "'auto', 'native', 'torch' or 'plain'", any;
-    /// Compile the framework's route on CUDA.
+    /// Compile the framework's operations on CUDA.
     ns_compile: bool = false, FLAG, any;
     /// Work on several parameters at once.
     ns_batched: bool = true, FLAG, any;
@@ -186,7 +186,7 @@ impl Options {
         if self.grafts() { 0.0 } else { self.ns_eps }
     }
 
-    /// The largest gradient entry that cannot overflow the state of a parameter of this type.
+    /// The largest gradient element that cannot overflow the state of a parameter of this type.
     pub fn gradient_limit(&self, parameter: Dtype) -> f64 {
         let largest = if parameter == Dtype::Float64 { f64::MAX } else { f64::from(f32::MAX) };
         // Summed momentum tends to G / (1 − μ). Half of the range is left for rounding.

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{quoted, tuple};
+
 /// A group's entries by name. Names that are not options are allowed.
 pub type Settings = BTreeMap<String, Value>;
 
@@ -36,11 +38,8 @@ impl fmt::Display for Value {
             Self::Int(number) => write!(f, "{number}"),
             Self::Float(number) if number.is_nan() => f.write_str("nan"),
             Self::Float(number) => write!(f, "{number:?}"),
-            Self::Text(text) => write!(f, "'{}'", text.escape_debug()),
-            Self::List(items) => {
-                let texts: Vec<String> = items.iter().map(Self::to_string).collect();
-                write!(f, "({}{})", texts.join(", "), if items.len() == 1 { "," } else { "" })
-            }
+            Self::Text(text) => f.write_str(&quoted(text)),
+            Self::List(items) => f.write_str(&tuple(items)),
             Self::Other(description) => f.write_str(description),
         }
     }

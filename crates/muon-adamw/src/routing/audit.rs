@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use itertools::Itertools;
+
+use crate::error::quoted;
 use crate::options::Algorithm;
 use crate::{Error, Result};
 
@@ -16,15 +19,6 @@ pub struct ModelParameter {
     pub trainable: bool,
 }
 
-/// A parameter that an optimizer holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct HeldParameter {
-    /// As in [`ModelParameter::id`].
-    pub id: usize,
-    /// The names under which the optimizer knows it, if any.
-    pub names: Vec<String>,
-}
-
 /// One group of an optimizer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeldGroup {
@@ -32,8 +26,8 @@ pub struct HeldGroup {
     pub algorithm: Option<Algorithm>,
     /// Whether routing made it, so that each member's names are all that it then had.
     pub routed: bool,
-    /// Its parameters.
-    pub members: Vec<HeldParameter>,
+    /// Each parameter's [`ModelParameter::id`], and the names that the optimizer has for it.
+    pub members: Vec<(usize, Vec<String>)>,
 }
 
 /// Returns notes on what is allowed but may surprise: frozen parameters, and an idle Muon side.
@@ -41,25 +35,17 @@ pub struct HeldGroup {
 /// The error lists every trainable parameter that is missing or doubled, every held one that the
 /// model lacks and, in routed groups, every one whose names or ties have changed.
 pub fn audit(model: &[ModelParameter], groups: &[HeldGroup]) -> Result<Vec<String>> {
-    let mut names: HashMap<usize, Vec<&str>> = HashMap::new();
-    let mut distinct = Vec::new();
-    for parameter in model {
-        let known = names.entry(parameter.id).or_default();
-        distinct.extend(known.is_empty().then_some(parameter));
-        known.push(&parameter.name);
-    }
-
+    let names = model.iter().map(|each| (each.id, each.name.clone())).into_group_map();
     let mut holders: HashMap<usize, Vec<usize>> = HashMap::new();
     let (mut stale, mut changed) = (Vec::new(), Vec::new());
     for (place, group) in groups.iter().enumerate() {
-        for (index, member) in group.members.iter().enumerate() {
-            holders.entry(member.id).or_default().push(place);
-            let then: Vec<&str> = member.names.iter().map(String::as_str).collect();
-            match names.get(&member.id) {
+        for (index, (id, then)) in group.members.iter().enumerate() {
+            holders.entry(*id).or_default().push(place);
+            match names.get(id) {
                 None if then.is_empty() => stale.push(format!("group {place}, parameter {index}")),
-                None => stale.push(quoted(&then)),
-                Some(now) if group.routed && as_set(now) != as_set(&then) => {
-                    changed.push(format!("{} is now {}", quoted(&then), quoted(now)));
+                None => stale.push(tied(then)),
+                Some(now) if group.routed && BTreeSet::from_iter(now) != then.iter().collect() => {
+                    changed.push(format!("{} is now {}", tied(then), tied(now)));
                 }
                 Some(_) => {}
             }
@@ -67,8 +53,8 @@ pub fn audit(model: &[ModelParameter], groups: &[HeldGroup]) -> Result<Vec<Strin
     }
 
     let (mut missing, mut doubled, mut frozen, mut held_frozen) = (vec![], vec![], vec![], 0);
-    for parameter in distinct {
-        let name = quoted(&[&parameter.name]);
+    for parameter in model.iter().unique_by(|parameter| parameter.id) {
+        let name = quoted(&parameter.name);
         let places = holders.get(&parameter.id).map_or(&[][..], Vec::as_slice);
         if places.len() > 1 {
             doubled.push(format!("{name} (groups {places:?})"));
@@ -94,35 +80,27 @@ pub fn audit(model: &[ModelParameter], groups: &[HeldGroup]) -> Result<Vec<Strin
     let found = kinds.into_iter().filter(|(_, items, _)| !items.is_empty());
     let faults: Vec<String> =
         found.map(|(kind, items, fix)| format!("{kind}: {}. {fix}.", items.join(", "))).collect();
-    if faults.is_empty() {
-        Ok(notes(&frozen, held_frozen, groups))
-    } else {
-        Err(Error::Routing(faults))
+    if !faults.is_empty() {
+        return Err(Error::Routing(faults));
     }
+    Ok(notes(&frozen, held_frozen, groups))
 }
 
-fn notes(frozen: &[String], held_frozen: usize, groups: &[HeldGroup]) -> Vec<String> {
+fn notes(frozen: &[String], held: usize, groups: &[HeldGroup]) -> Vec<String> {
     const SHOWN: usize = 5;
     let mut notes = Vec::new();
     if !frozen.is_empty() {
         let more = if frozen.len() > SHOWN { ", ..." } else { "" };
-        let first = frozen[..frozen.len().min(SHOWN)].join(", ");
-        let count = frozen.len();
-        notes
-            .push(format!("{count} frozen, {held_frozen} of them in the optimizer: {first}{more}"));
+        let (count, first) = (frozen.len(), frozen.iter().take(SHOWN).format(", "));
+        notes.push(format!("{count} frozen, {held} of them in the optimizer: {first}{more}"));
     }
-    let sides =
-        groups.iter().filter(|group| !group.members.is_empty()).map(|group| group.algorithm);
-    if sides.collect::<BTreeSet<_>>() == [Some(Algorithm::AdamW)].into() {
+    let filled = groups.iter().filter(|group| !group.members.is_empty());
+    if filled.map(|group| group.algorithm).all_equal_value() == Ok(Some(Algorithm::AdamW)) {
         notes.push("the Muon side got nothing, so this optimizer is plain AdamW".into());
     }
     notes
 }
 
-fn as_set<'a>(names: &[&'a str]) -> BTreeSet<&'a str> {
-    names.iter().copied().collect()
-}
-
-fn quoted(names: &[&str]) -> String {
-    names.iter().map(|name| format!("'{}'", name.escape_debug())).collect::<Vec<_>>().join(" = ")
+fn tied(names: &[String]) -> String {
+    names.iter().map(|name| quoted(name)).join(" = ")
 }

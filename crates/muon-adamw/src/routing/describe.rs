@@ -1,5 +1,6 @@
 //! What a framework says about a model, and what a user asks for.
 
+use super::GeometryOptions;
 use crate::options::{Algorithm, Dtype, choice};
 
 choice! {
@@ -91,34 +92,21 @@ pub struct Description {
     pub layout: WeightLayout,
     /// The model asks that it not decay, whatever its role.
     pub no_decay: bool,
-    /// The bytes of one stored value, for the memory figures.
-    pub value_bytes: usize,
+    /// The bytes of one stored element, for the memory figures.
+    pub element_size: usize,
 }
 
 impl Description {
     /// A float32 parameter with the default layout.
     pub fn new(id: usize, name: impl Into<String>, shape: &[usize], role: Role) -> Self {
         let (name, shape, layout) = (name.into(), shape.to_vec(), WeightLayout::default());
-        Self { id, name, shape, role, layout, no_decay: false, value_bytes: Dtype::Float32.size() }
+        Self { id, name, shape, role, layout, no_decay: false, element_size: Dtype::Float32.size() }
     }
 
     /// The same parameter with another layout.
     pub fn with_layout(self, layout: WeightLayout) -> Self {
         Self { layout, ..self }
     }
-}
-
-/// Geometry options that replace the parts of a weight's layout.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CustomView {
-    /// `muon_shape`, or `None` for the matrices as the layer stores them.
-    pub shape: Option<Vec<usize>>,
-    /// `muon_split_sizes`.
-    pub split_sizes: Option<Vec<usize>>,
-    /// `muon_interleaved`.
-    pub interleaved: bool,
-    /// `muon_transposed`, or `None` for what the layout says.
-    pub transposed: Option<bool>,
 }
 
 /// A user's choice for some parameters. Where two disagree, the later one wins.
@@ -132,14 +120,14 @@ pub struct Override {
     pub algorithm: Option<Algorithm>,
     /// Whether to decay.
     pub decay: Option<bool>,
-    /// The matrices. Giving them asks for Muon.
-    pub view: Option<CustomView>,
+    /// The matrices, in place of the parts of the weight's layout. Giving them asks for Muon.
+    pub geometry: Option<GeometryOptions<Option<bool>>>,
     /// Keep its parameters in groups of their own, because the caller has more options for them.
     pub own_group: bool,
 }
 
 impl Override {
     pub(super) fn side(&self) -> Option<Algorithm> {
-        self.algorithm.or(self.view.as_ref().map(|_| Algorithm::Muon))
+        self.algorithm.or(self.geometry.as_ref().map(|_| Algorithm::Muon))
     }
 }

@@ -1,9 +1,10 @@
 //! A routing at a glance: repeated layers folded into one row, and what a step costs.
 
-use std::collections::HashMap;
+use itertools::Itertools;
 
 use super::{Reason, Route, Routing};
-use crate::options::{Algorithm, Dtype, Options};
+use crate::grouping::group_by;
+use crate::options::{Dtype, Options};
 use crate::recipe::{Arithmetic, Recipe};
 use crate::state;
 
@@ -27,7 +28,7 @@ pub struct Row {
     pub names: Vec<String>,
     /// How many parameters.
     pub count: usize,
-    /// Their values together.
+    /// Their elements together.
     pub numel: usize,
     /// The matrices of each one.
     pub matrices: Vec<Matrices>,
@@ -47,86 +48,67 @@ impl Route {
         }
         counts
     }
-}
 
-fn is_number(component: &str) -> bool {
-    !component.is_empty() && component.bytes().all(|byte| byte.is_ascii_digit())
+    /// The names of a parameter that many layers share fold too.
+    fn folded_names(&self) -> Vec<String> {
+        let alike = group_by(&self.names, |name| without_numbers(name));
+        alike.into_iter().map(fold).collect()
+    }
 }
 
 pub(super) fn without_numbers(name: &str) -> Vec<&str> {
-    name.split('.').map(|component| if is_number(component) { "*" } else { component }).collect()
+    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|it| it.is_ascii_digit());
+    name.split('.').map(|part| if is_number(part) { "*" } else { part }).collect()
 }
 
-/// A glob for two names that differ only in numbers.
-pub(super) fn fold(first: &str, second: &str) -> String {
-    let pairs = first.split('.').zip(second.split('.'));
-    pairs.map(|(a, b)| if a == b { a } else { "*" }).collect::<Vec<_>>().join(".")
-}
-
-/// The names of a parameter that many layers share fold too.
-fn folded_names(route: &Route) -> Vec<String> {
-    let mut folded: Vec<String> = Vec::new();
-    for name in &route.names {
-        match folded.iter_mut().find(|known| without_numbers(known) == without_numbers(name)) {
-            Some(known) => *known = fold(known, name),
-            None => folded.push(name.clone()),
-        }
-    }
-    folded
+/// A glob for names that differ only in numbers.
+pub(super) fn fold<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let common = |first: String, second: String| {
+        let pairs = first.split('.').zip(second.split('.'));
+        pairs.map(|(a, b)| if a == b { a } else { "*" }).join(".")
+    };
+    names.into_iter().cloned().reduce(common).unwrap_or_default()
 }
 
 impl Routing {
     /// The table of routes, by logical group and then in the model's order.
     pub fn rows(&self) -> Vec<Row> {
-        let mut routes: Vec<&Route> = self.routes.iter().collect();
-        routes.sort_by_key(|route| (route.algorithm, !route.decay));
-        let (mut rows, mut places) = (Vec::<Row>::new(), HashMap::new());
-        for route in routes {
-            let (group, reason, matrices) = (route.group(), route.reason, route.matrix_counts());
-            let names = folded_names(route);
-            let pattern: Vec<_> =
-                names.iter().map(|name| without_numbers(name).join(".")).collect();
-            let place =
-                *places.entry((group, reason, matrices.clone(), pattern)).or_insert(rows.len());
-            match rows.get_mut(place) {
-                Some(row) => {
-                    row.names = row.names.iter().zip(&names).map(|(a, b)| fold(a, b)).collect();
-                    row.count += 1;
-                    row.numel = row.numel.saturating_add(route.numel);
-                }
-                None => {
-                    rows.push(Row { group, names, count: 1, numel: route.numel, matrices, reason })
-                }
+        let sorted = self.routes.iter().sorted_by_key(|route| route.order());
+        let alike = group_by(sorted, |route| {
+            let pattern = route.names.iter().map(|name| without_numbers(name)).unique();
+            (route.logical_group(), route.reason, route.matrix_counts(), pattern.collect_vec())
+        });
+        let row = |routes: Vec<&Route>| {
+            let names = routes.iter().map(|route| route.folded_names()).collect_vec();
+            Row {
+                group: routes[0].logical_group(),
+                names: (0..names[0].len()).map(|at| fold(names.iter().map(|it| &it[at]))).collect(),
+                count: routes.len(),
+                numel: routes.iter().map(|route| route.numel()).fold(0, usize::saturating_add),
+                matrices: routes[0].matrix_counts(),
+                reason: routes[0].reason,
             }
-        }
-        rows
+        };
+        alike.into_iter().map(row).collect()
     }
 
     /// The bytes of the optimizer's state under default options, with any master weights.
     pub fn state_bytes(&self) -> usize {
-        self.bytes(|Route { algorithm, view, shape, value_bytes, .. }| {
-            let options = view.apply(Options { algorithm: *algorithm, ..Options::default() });
-            let dtype = Dtype::ALL.iter().find(|dtype| dtype.size() >= *value_bytes);
-            // Routing has checked that the shape fits the view.
-            state::bytes(&options, shape, *dtype.unwrap_or(&Dtype::Float64)).unwrap_or(0)
+        self.sum(|route| {
+            let (options, parameter) = (route.options(&Options::default()), &route.parameter);
+            let dtype = Dtype::ALL.iter().find(|dtype| dtype.size() >= parameter.element_size);
+            // Routing has checked that the shape fits the options.
+            state::bytes(&options, &parameter.shape, *dtype.unwrap_or(&Dtype::Float64)).unwrap_or(0)
         })
     }
 
     /// The bytes that PyTorch's AdamW would hold: two moments in each parameter's own type, and a
     /// step count.
     pub fn adamw_only_state_bytes(&self) -> usize {
-        self.bytes(|route| {
-            let moment = route.numel.saturating_mul(route.value_bytes);
+        self.sum(|route| {
+            let moment = route.numel().saturating_mul(route.parameter.element_size);
             moment.saturating_mul(2).saturating_add(Dtype::Float32.size())
         })
-    }
-
-    fn bytes(&self, of: impl Fn(&Route) -> usize) -> usize {
-        self.routes.iter().map(of).fold(0, usize::saturating_add)
-    }
-
-    pub(super) fn total(&self) -> usize {
-        self.numel(Algorithm::Muon).saturating_add(self.numel(Algorithm::AdamW))
     }
 
     /// The operations of one step's Newton-Schulz, under default options and in floating point.
@@ -137,10 +119,7 @@ impl Routing {
             let recipe = Recipe::new(&options, Arithmetic::Triangular, short, long);
             count as f64 * recipe.operations(short, long)
         };
-        self.routes
-            .iter()
-            .flat_map(Route::matrix_counts)
-            .map(cost)
-            .fold(0.0, |sum, each| sum + each)
+        let costs = self.routes.iter().flat_map(Route::matrix_counts).map(cost);
+        costs.fold(0.0, |sum, each| sum + each) // An empty `sum` is −0.
     }
 }

@@ -69,7 +69,7 @@ fn an_override_for_muon_passes_over_a_bias() {
     let to_muon = |ids| [Override { ids, algorithm: Some(Algorithm::Muon), ..Override::default() }];
     let routing = Routing::with_overrides(&parameters, &to_muon(vec![0, 1]), false).unwrap();
     assert_eq!(
-        routing.groups.iter().map(|g| g.name).collect::<Vec<_>>(),
+        routing.groups().iter().map(|g| routing.routes[g[0]].logical_group()).collect::<Vec<_>>(),
         ["muon_decay", "adamw_no_decay"]
     );
     assert!(Routing::with_overrides(&parameters, &to_muon(vec![1]), false).is_err());
@@ -88,9 +88,9 @@ fn rows_fold_only_the_numbers_that_vary() {
 
 #[test]
 fn memory_counts_master_weights_step_counts_and_stored_types() {
-    let routing = |value_bytes| {
+    let routing = |element_size| {
         let parameters = [(0, Role::Hidden), (1, Role::Head)].map(|(id, role)| Description {
-            value_bytes,
+            element_size,
             ..Description::new(id, "w", &[2, 5], role)
         });
         let routing = Routing::new(&parameters).unwrap();
@@ -115,8 +115,8 @@ fn the_audit_reports_every_kind_of_fault_at_once() {
         name: name.into(),
         trainable: true,
     });
-    let members = [(1, "b"), (1, "b"), (2, "c"), (9, "gone")]
-        .map(|(id, name)| HeldParameter { id, names: vec![name.into()] });
+    let members =
+        [(1, "b"), (1, "b"), (2, "c"), (9, "gone")].map(|(id, name)| (id, vec![name.into()]));
     let group = HeldGroup { algorithm: None, routed: true, members: members.into() };
     let Err(Error::Routing(faults)) = audit(&model, &[group]) else { panic!("no fault found") };
     let expected =

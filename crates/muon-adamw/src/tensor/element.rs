@@ -79,7 +79,7 @@ pub(crate) use with_element;
 #[inline(always)]
 pub(crate) fn convert<A: Element, B: Element>(from: &[A], to: &mut [B]) {
     use bytemuck::{cast_slice, cast_slice_mut};
-    // A loop over float16 values would look for the CPU's conversion anew for each of them.
+    // A loop over float16 elements would look for the CPU's conversion anew for each of them.
     match (A::DTYPE, B::DTYPE) {
         (Dtype::Float16, Dtype::Float32) => {
             cast_slice::<A, f16>(from).convert_to_f32_slice(cast_slice_mut(to))

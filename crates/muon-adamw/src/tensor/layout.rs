@@ -123,11 +123,6 @@ impl Layout {
             })
     }
 
-    /// The offset of the element that comes `index`-th in row-major order.
-    pub fn offset(&self, index: usize) -> usize {
-        offset(&self.0, index)
-    }
-
     /// Regroups the axes for reading the elements in rows of `columns`, and returns how many then
     /// index the rows. `None` if rows end at varying points within an axis.
     #[inline]

@@ -90,7 +90,7 @@ impl<'a> View<'a> {
         Region { address: self.pointer.addr(), element_size, layout: &self.layout, written }
     }
 
-    /// The same values, without the repeats of expanded axes.
+    /// The same elements, without the repeats of expanded axes.
     pub(crate) fn distinct_elements(&self) -> View<'_> {
         let mut view = self.reborrow();
         let expanded = view.layout.0.iter_mut().filter(|axis| axis.stride == 0);

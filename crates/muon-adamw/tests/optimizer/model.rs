@@ -57,6 +57,16 @@ macro_rules! with_values {
     };
 }
 
+/// The offset of the element that comes `index`-th in row-major order.
+fn offset(layout: &Layout, mut index: usize) -> usize {
+    let mut offset = 0;
+    for axis in layout.0.iter().rev() {
+        offset += index % axis.size * axis.stride;
+        index /= axis.size;
+    }
+    offset
+}
+
 /// A tensor with NaN in its gaps, which spoils any result that reads one.
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -67,7 +77,7 @@ pub struct Tensor {
 impl Tensor {
     pub fn new(values: &[f64], dtype: Dtype, layout: Layout) -> Self {
         let mut room = vec![f64::NAN; layout.span()];
-        values.iter().enumerate().for_each(|(at, &value)| room[layout.offset(at)] = value);
+        values.iter().enumerate().for_each(|(at, &value)| room[offset(&layout, at)] = value);
         // `half` looks at only the upper bits of an `f64`, and so misrounds near a tie.
         let single = room.iter().map(|&value| value as f32);
         let storage = match dtype {
@@ -85,7 +95,7 @@ impl Tensor {
             with_values!(&self.storage, all => all.iter().map(|x| x.cast()).collect());
         let count = self.layout.elements();
         assert!(room.iter().filter(|value| value.is_nan()).count() >= room.len() - count);
-        (0..count).map(|at| room[self.layout.offset(at)]).collect()
+        (0..count).map(|at| room[offset(&self.layout, at)]).collect()
     }
 }
 

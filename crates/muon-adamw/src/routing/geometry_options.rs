@@ -1,13 +1,14 @@
 //! Turns a weight's layout into the geometry options of a group.
 
-use super::{CustomView, Parts, WeightLayout};
+use super::{Parts, WeightLayout};
 use crate::error::tuple;
-use crate::geometry::Geometry;
+use crate::geometry::{Geometry, numel};
 use crate::options::Options;
 
-/// The four `muon_*` geometry options.
+/// The four `muon_*` options. An [`Override`](super::Override) may leave `shape` and `transposed`
+/// as `None`, for the matrices as the layer stores them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct View {
+pub struct GeometryOptions<Flag = bool> {
     /// `muon_shape`.
     pub shape: Option<Vec<usize>>,
     /// `muon_split_sizes`.
@@ -15,7 +16,7 @@ pub struct View {
     /// `muon_interleaved`.
     pub interleaved: bool,
     /// `muon_transposed`.
-    pub transposed: bool,
+    pub transposed: Flag,
 }
 
 /// A weight as (`leading`…, `rows`, `columns`), before its rows are cut.
@@ -29,9 +30,7 @@ impl Stored {
     fn new(shape: &[usize], kernel: bool, transposed: bool) -> Result<Self, String> {
         let (leading, rows, columns) = match *shape {
             [] | [_] => return Err(format!("shape {} is not a matrix", tuple(shape))),
-            [rows, ref rest @ ..] if kernel => {
-                (&[][..], rows, rest.iter().fold(1_usize, |size, &axis| size.saturating_mul(axis)))
-            }
+            [rows, ref rest @ ..] if kernel => (&[][..], rows, numel(rest)),
             [ref leading @ .., rows, columns] => (leading, rows, columns),
         };
         let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
@@ -46,7 +45,7 @@ impl Stored {
     }
 
     /// The `muon_shape` that a parameter of this shape needs, if any.
-    fn view_for(self, shape: &[usize]) -> Option<Vec<usize>> {
+    fn muon_shape(self, shape: &[usize]) -> Option<Vec<usize>> {
         let is_plain = shape.len() == 2 && self.leading.is_empty();
         (!is_plain).then(|| [&self.leading[..], &[self.rows, self.columns]].concat())
     }
@@ -57,8 +56,8 @@ fn divide(rows: usize, by: usize) -> Result<usize, String> {
     fits.then(|| rows / by).ok_or_else(|| format!("{rows} rows do not divide by {by}"))
 }
 
-impl View {
-    /// `options` with this view.
+impl GeometryOptions {
+    /// `options` with these four.
     pub fn apply(&self, options: Options) -> Options {
         Options {
             muon_shape: self.shape.clone(),
@@ -75,19 +74,17 @@ impl View {
 
     pub(super) fn of(shape: &[usize], layout: &WeightLayout) -> Result<Self, String> {
         let mut stored = Stored::new(shape, layout.kernel, layout.transposed)?;
-        let mut view = Self { transposed: layout.transposed, ..Self::default() };
         if layout.transposed && layout.stack != 1 {
             return Self::of_transposed_stack(stored, layout);
         }
         stored.cut(layout.stack)?;
-        match &layout.parts {
-            Parts::Equal(count) => stored.cut(*count)?,
-            Parts::Sizes(sizes) => view.split_sizes = Some(sizes.clone()),
-            Parts::Interleaved(sizes) => {
-                (view.split_sizes, view.interleaved) = (Some(sizes.clone()), true);
-            }
-        }
-        Ok(Self { shape: stored.view_for(shape), ..view })
+        let split_sizes = match &layout.parts {
+            Parts::Equal(count) => stored.cut(*count).map(|()| None)?,
+            Parts::Sizes(sizes) | Parts::Interleaved(sizes) => Some(sizes.clone()),
+        };
+        let (shape, transposed) = (stored.muon_shape(shape), layout.transposed);
+        let interleaved = matches!(layout.parts, Parts::Interleaved(_));
+        Ok(Self { shape, split_sizes, interleaved, transposed })
     }
 
     /// The swap has put the blocks side by side, which is the same as taking turns by row.
@@ -118,7 +115,7 @@ impl View {
     pub(super) fn custom(
         shape: &[usize],
         layout: &WeightLayout,
-        custom: &CustomView,
+        custom: &GeometryOptions<Option<bool>>,
     ) -> Result<Self, String> {
         let transposed = custom.transposed.unwrap_or(layout.transposed);
         let mut stored = Stored::new(shape, layout.kernel, transposed)?;
@@ -126,7 +123,7 @@ impl View {
             stored.cut(layout.stack)?;
         }
         Ok(Self {
-            shape: custom.shape.clone().or_else(|| stored.view_for(shape)),
+            shape: custom.shape.clone().or_else(|| stored.muon_shape(shape)),
             split_sizes: custom.split_sizes.clone(),
             interleaved: custom.interleaved,
             transposed,
