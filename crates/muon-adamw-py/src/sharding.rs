@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use muon_adamw::sharding::{self, Block, Parameter, Plan, Shard, Sharding, Task};
+use itertools::Itertools;
+use muon_adamw::sharding::{self, Block, Plan, Shard, Sharding, Task};
 use pyo3::prelude::*;
 use pyo3::types::{PySlice, PyTuple};
 
@@ -22,11 +23,8 @@ impl PySharding {
         mesh_indices: Vec<usize>,
     ) -> Self {
         let shard = |(axis, parts, split_factor)| Shard { axis, parts, split_factor };
-        Self(Sharding::new(
-            &shape,
-            &placements.into_iter().map(shard).collect::<Vec<_>>(),
-            &mesh_indices,
-        ))
+        let placements = placements.into_iter().map(shard).collect_vec();
+        Self(Sharding::new(&shape, &placements, &mesh_indices))
     }
 
     fn local_shape(&self, rank: usize) -> Vec<usize> {
@@ -71,10 +69,7 @@ pub struct PyPlan {
 impl PyPlan {
     #[new]
     fn new(given: Vec<(Py<PyOptions>, Py<PySharding>)>, state: &str) -> PyResult<Self> {
-        let parameters: Vec<Parameter<'_>> = given
-            .iter()
-            .map(|pair| Parameter { options: &pair.0.get().0, sharding: &pair.1.get().0 })
-            .collect();
+        let parameters = given.iter().map(|it| (&it.0.get().0, &it.1.get().0)).collect_vec();
         let plan = Plan::new(&parameters, dtype(state)?).map_err(exception)?;
         let traffic = plan.traffic(&parameters);
         Ok(Self { plan, traffic, shardings: given.into_iter().map(|pair| pair.1).collect() })
@@ -96,30 +91,23 @@ impl PyPlan {
     }
 
     fn local_tasks(&self, py: Python<'_>, rank: usize) -> PyResult<Vec<PyTask>> {
-        self.seen_by(py, rank, self.plan.local.iter().map(|task| (task, task.holders[0].0)))
+        self.seen_by(py, rank, &self.plan.local)
     }
 
     fn rounds(&self, py: Python<'_>, rank: usize) -> PyResult<Vec<Vec<PyTask>>> {
-        let rounds = self.plan.rounds.iter();
-        rounds
-            .map(|all| self.seen_by(py, rank, all.iter().map(|(task, owner)| (task, *owner))))
-            .collect()
+        self.plan.rounds.iter().map(|tasks| self.seen_by(py, rank, tasks)).collect()
     }
 }
 
 impl PyPlan {
-    fn seen_by<'a>(
-        &self,
-        py: Python<'_>,
-        rank: usize,
-        tasks: impl Iterator<Item = (&'a Task, usize)>,
-    ) -> PyResult<Vec<PyTask>> {
-        let held = tasks.filter(|(task, _)| task.holders.iter().any(|holder| holder.0 == rank));
-        held.map(|(task, owner)| self.describe(py, rank, task, owner)).collect()
+    fn seen_by(&self, py: Python<'_>, rank: usize, tasks: &[Task]) -> PyResult<Vec<PyTask>> {
+        let held = tasks.iter().filter(|task| task.holders.iter().any(|holder| holder.0 == rank));
+        held.map(|task| self.describe(py, rank, task)).collect()
     }
 
-    fn describe(&self, py: Python<'_>, rank: usize, task: &Task, owner: usize) -> PyResult<PyTask> {
-        let sharding = &self.shardings[task.parameter].get().0;
+    fn describe(&self, py: Python<'_>, rank: usize, task: &Task) -> PyResult<PyTask> {
+        let &Task { parameter, owner, count, .. } = task;
+        let sharding = &self.shardings[parameter].get().0;
         let index = |ranges: &[Range<usize>]| {
             PyTuple::new(py, ranges.iter().map(|range| slice(py, range))).map(Bound::unbind)
         };
@@ -127,35 +115,24 @@ impl PyPlan {
         for &(holder, _) in task.holders.iter().filter(|holder| owner == rank || holder.0 == rank) {
             for Block { local, within } in sharding.blocks(holder, task.axis, &task.range) {
                 let shape = PyTuple::new(py, local.iter().map(Range::len))?.unbind();
-                blocks.push(PyBlock {
-                    holder,
-                    shape,
-                    local: index(&local)?,
-                    within: index(&within)?,
-                });
+                let (local, within) = (index(&local)?, index(&within)?);
+                blocks.push(PyBlock { holder, shape, local, within });
             }
         }
-        let mut shape = sharding.shape().to_vec();
+        let mut shape = sharding.shape.clone();
         shape[task.axis] = task.range.len();
-        Ok(PyTask {
-            parameter: task.parameter,
-            owner,
-            shape: PyTuple::new(py, shape)?.unbind(),
-            count: task.count,
-            rows: slice(py, &task.rows).unbind(),
-            blocks: PyTuple::new(py, blocks)?.unbind(),
-        })
+        let (shape, blocks) = (PyTuple::new(py, shape)?.into(), PyTuple::new(py, blocks)?.into());
+        Ok(PyTask { parameter, owner, shape, count, rows: slice(py, &task.rows).unbind(), blocks })
     }
 }
 
 /// The options for a task that covers `count` entries of the leading axes of `muon_shape`.
 #[pyfunction]
-pub fn task_options(options: &PyOptions, count: usize) -> PyOptions {
-    let mut options = options.0.clone();
-    if let Some(view) = &mut options.muon_shape {
-        view.splice(..view.len() - 2, [count]);
+pub fn task_options(mut options: PyOptions, count: usize) -> PyOptions {
+    if let Some(shape) = &mut options.0.muon_shape {
+        shape.splice(..shape.len() - 2, [count]);
     }
-    PyOptions(options)
+    options
 }
 
 #[pyfunction]

@@ -1,6 +1,6 @@
 //! Shares Muon's work among the ranks of a group.
 //!
-//! Each matrix gets one *owner* among the ranks that hold a part of it. Holders send their parts
+//! Each matrix gets one task.owner* among the ranks that hold a part of it. Holders send their parts
 //! of the direction to the owner, and get their parts of the update back. That happens one
 //! *round* of matrices at a time. Every rank computes the same plan.
 
@@ -23,22 +23,16 @@ pub const BUFFERS: usize = 11;
 /// Small matrices travel together in tasks of up to this fraction of a rank's share of the work.
 const COARSEST_SHARE: f64 = 1.0 / 32.0;
 
-/// A parameter on Muon.
-#[derive(Clone, Copy, Debug)]
-pub struct Parameter<'a> {
-    /// The options of its group.
-    pub options: &'a Options,
-    /// Where its elements are.
-    pub sharding: &'a Sharding,
-}
+/// A parameter on Muon: the options of its group, and where its elements are.
+pub type Parameter<'a> = (&'a Options, &'a Sharding);
 
 /// Who does what, and when.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     /// Tasks that lie on one rank, which steps them without communication.
     pub local: Vec<Task>,
-    /// The other tasks, each with its owner.
-    pub rounds: Vec<Vec<(Task, usize)>>,
+    /// The other tasks, by round.
+    pub rounds: Vec<Vec<Task>>,
     /// The operations of each rank.
     pub loads: Vec<f64>,
 }
@@ -56,17 +50,16 @@ impl Plan {
     /// The [`BUFFERS`] of a rank stay within the tightest of the parameters' batch limits, except
     /// that a round always has room for one task per owner.
     pub fn new(parameters: &[Parameter<'_>], state: Dtype) -> Result<Self> {
-        let ranks = parameters.first().map_or(0, |first| first.sharding.ranks());
+        let ranks = parameters.first().map_or(0, |(_, sharding)| sharding.ranks());
         let mut tasks = Vec::new();
-        for (index, parameter) in parameters.iter().enumerate() {
-            if parameter.sharding.ranks() != ranks {
-                return Err(Error::Tensor(
-                    "the parameters lie on groups of different sizes".into(),
-                ));
+        for (index, (options, sharding)) in parameters.iter().enumerate() {
+            if sharding.ranks() != ranks {
+                let problem = "the parameters lie on groups of different sizes";
+                return Err(Error::Tensor(problem.into()));
             }
-            tasks.extend(tasks::thinnest(index, parameter)?);
+            tasks.extend(tasks::thinnest(index, options, sharding)?);
         }
-        let limits = parameters.iter().map(|each| Limits::of(each.options));
+        let limits = parameters.iter().map(|(options, _)| Limits::of(options));
         let room = limits.reduce(Limits::tightest).map_or(Room::default(), |limits| Room {
             tasks: limits.parameters,
             elements: limits.bytes / BUFFERS / state.size(),
@@ -78,48 +71,47 @@ impl Plan {
                 && task.elements + next.elements <= room.elements;
             (is_small || task.is_local()) && task.absorb(next)
         });
-        let (local, shared): (Vec<Task>, Vec<Task>) = tasks.into_iter().partition(Task::is_local);
-        let mut loads = vec![0.0; ranks];
-        local.iter().for_each(|task| loads[task.holders[0].0] += task.cost);
+        let (mut local, shared): (Vec<Task>, _) = tasks.into_iter().partition(Task::is_local);
+        local.iter_mut().for_each(|task| task.owner = task.holders[0].0);
+        let mut loads = loads(&local, ranks);
         let rounds = fill_rounds(assign(shared, &mut loads), room, ranks);
         Ok(Self { local, rounds, loads })
     }
 
     /// The operations on the longest path if all ranks waited for each other after every round.
     pub fn lockstep_load(&self) -> f64 {
-        let busiest = |tasks: &mut dyn Iterator<Item = (&Task, usize)>| {
-            let mut loads = vec![0.0; self.loads.len()];
-            tasks.for_each(|(task, owner)| loads[owner] += task.cost);
-            loads.into_iter().fold(0.0, f64::max)
-        };
-        let rounds = self
-            .rounds
-            .iter()
-            .map(|all| busiest(&mut all.iter().map(|(task, owner)| (task, *owner))));
-        rounds.sum::<f64>() + busiest(&mut self.local.iter().map(|task| (task, task.holders[0].0)))
+        let stages = self.rounds.iter().chain([&self.local]);
+        stages.map(|tasks| loads(tasks, self.loads.len()).into_iter().fold(0.0, f64::max)).sum()
     }
 
     /// For each rank, the elements of directions and the elements of updates that it sends in a step.
     pub fn traffic(&self, parameters: &[Parameter<'_>]) -> Vec<(usize, usize)> {
         let mut sent = vec![(0, 0); self.loads.len()];
-        for (task, owner) in self.rounds.iter().flatten() {
-            let replicated = parameters[task.parameter].sharding.is_replicated();
-            for &(holder, elements) in task.holders.iter().filter(|holder| holder.0 != *owner) {
+        for task in self.rounds.iter().flatten() {
+            let replicated = parameters[task.parameter].1.is_replicated;
+            for &(holder, elements) in task.holders.iter().filter(|holder| holder.0 != task.owner) {
                 sent[holder].0 += if replicated { 0 } else { elements };
-                sent[*owner].1 += elements;
+                sent[task.owner].1 += elements;
             }
         }
         sent
     }
 }
 
+/// The operations that these tasks give each rank.
+fn loads(tasks: &[Task], ranks: usize) -> Vec<f64> {
+    let mut loads = vec![0.0; ranks];
+    tasks.iter().for_each(|task| loads[task.owner] += task.cost);
+    loads
+}
+
 /// Graham's rule: the costliest task goes to its least loaded holder, and so on. Returns the tasks
 /// in the order in which their owners would start them.
-fn assign(mut tasks: Vec<Task>, loads: &mut [f64]) -> Vec<(Task, usize)> {
+fn assign(mut tasks: Vec<Task>, loads: &mut [f64]) -> Vec<Task> {
     tasks.sort_by(|first, second| second.cost.total_cmp(&first.cost));
     let turns = scattered_turns(loads.len());
     let mut clocks = vec![0.0; loads.len()];
-    let mut timed: Vec<(f64, Task, usize)> = Vec::with_capacity(tasks.len());
+    let mut timed: Vec<(f64, Task)> = Vec::with_capacity(tasks.len());
     for task in tasks {
         let holders = task.holders.iter().map(|holder| holder.0);
         let lighter =
@@ -128,10 +120,10 @@ fn assign(mut tasks: Vec<Task>, loads: &mut [f64]) -> Vec<(Task, usize)> {
         let start = clocks[owner];
         clocks[owner] += task.cost;
         loads[owner] += task.cost;
-        timed.push((start, task, owner));
+        timed.push((start, Task { owner, ..task }));
     }
     timed.sort_by(|first, second| first.0.total_cmp(&second.0));
-    timed.into_iter().map(|(_, task, owner)| (task, owner)).collect()
+    timed.into_iter().map(|(_, task)| task).collect()
 }
 
 /// Each rank's turn among equally loaded ones. Steps of the golden ratio spread the costliest tasks
@@ -151,11 +143,11 @@ struct Room {
     elements: usize,
 }
 
-fn fill_rounds(tasks: Vec<(Task, usize)>, room: Room, ranks: usize) -> Vec<Vec<(Task, usize)>> {
+fn fill_rounds(tasks: Vec<Task>, room: Room, ranks: usize) -> Vec<Vec<Task>> {
     let mut rounds = Vec::new();
     let mut round = Vec::new();
     let (mut owned, mut held) = (vec![Room::default(); ranks], vec![0; ranks]);
-    for (task, owner) in tasks {
+    for task @ Task { owner, .. } in tasks {
         let fits = owned[owner].tasks < room.tasks
             && owned[owner].elements + task.elements <= room.elements
             && task.holders.iter().all(|&(rank, elements)| held[rank] + elements <= room.elements);
@@ -167,7 +159,7 @@ fn fill_rounds(tasks: Vec<(Task, usize)>, room: Room, ranks: usize) -> Vec<Vec<(
         owned[owner].tasks += 1;
         owned[owner].elements += task.elements;
         task.holders.iter().for_each(|&(rank, elements)| held[rank] += elements);
-        round.push((task, owner));
+        round.push(task);
     }
     rounds.extend((!round.is_empty()).then_some(round));
     rounds

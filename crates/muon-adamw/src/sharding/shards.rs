@@ -30,10 +30,12 @@ pub struct Block {
 /// A parameter's spread over the ranks of a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sharding {
-    shape: Vec<usize>,
+    /// The shape of the whole parameter.
+    pub shape: Vec<usize>,
+    /// Whether every rank holds everything.
+    pub is_replicated: bool,
     /// For each rank and axis.
     runs: Vec<Vec<Ranges>>,
-    replicated: bool,
 }
 
 fn length(runs: &Ranges) -> usize {
@@ -92,22 +94,12 @@ impl Sharding {
             runs
         };
         let runs = mesh_indices.iter().map(held).collect();
-        Self { shape: shape.to_vec(), runs, replicated: placements.is_empty() }
-    }
-
-    /// The shape of the whole parameter.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
+        Self { shape: shape.to_vec(), runs, is_replicated: placements.is_empty() }
     }
 
     /// The size of the group.
     pub fn ranks(&self) -> usize {
         self.runs.len()
-    }
-
-    /// Whether every rank holds everything.
-    pub fn is_replicated(&self) -> bool {
-        self.replicated
     }
 
     /// The shape of one rank's shard.

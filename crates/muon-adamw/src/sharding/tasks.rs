@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::Parameter;
+use super::Sharding;
 use crate::Result;
 use crate::geometry::Geometry;
+use crate::options::Options;
 use crate::recipe::{Arithmetic, Recipe, allows_sixteen_bits};
 
 /// Loading, normalising and storing an element takes about as long as this many operations.
@@ -29,6 +30,8 @@ pub struct Task {
     pub cost: f64,
     /// The ranks that hold some of it, in order, each with how many elements.
     pub holders: Vec<(usize, usize)>,
+    /// The holder that orthogonalises it, once the plan has chosen one.
+    pub owner: usize,
 }
 
 impl Task {
@@ -57,11 +60,8 @@ pub(super) fn greatest_common_divisor(a: usize, b: usize) -> usize {
 }
 
 /// The thinnest tasks that a parameter can be cut into.
-pub(super) fn thinnest(
-    index: usize,
-    &Parameter { options, sharding }: &Parameter<'_>,
-) -> Result<Vec<Task>> {
-    let shape = sharding.shape();
+pub(super) fn thinnest(index: usize, options: &Options, sharding: &Sharding) -> Result<Vec<Task>> {
+    let shape = &sharding.shape;
     let geometry = Geometry::new(shape, options)?;
     let axis = usize::from(geometry.transposed && shape.len() == 2);
     let slices = greatest_common_divisor(geometry.count, shape[axis]);
@@ -83,6 +83,7 @@ pub(super) fn thinnest(
         elements,
         cost: count as f64 * operations + elements as f64 * OPERATIONS_PER_ELEMENT,
         holders: Vec::new(),
+        owner: 0,
     };
     let mut tasks: Vec<Task> = (0..slices).map(task).collect();
 

@@ -14,8 +14,7 @@ fn over(shape: &[usize], placements: &[Shard]) -> Sharding {
 }
 
 fn plan(options: &Options, shardings: &[Sharding]) -> Plan {
-    let parameters: Vec<_> =
-        shardings.iter().map(|sharding| Parameter { options, sharding }).collect();
+    let parameters: Vec<_> = shardings.iter().map(|sharding| (options, sharding)).collect();
     Plan::new(&parameters, Dtype::Float32).unwrap()
 }
 
@@ -36,14 +35,14 @@ fn only_heads_that_straddle_ranks_travel() {
     let local: Vec<_> = plan.local.iter().map(|task| task.range.clone()).collect();
     assert_eq!(local, [0..4, 8..12]);
     assert_eq!(plan.rounds.concat().len(), 1);
-    assert_eq!(plan.rounds[0][0].0.holders, [(0, 10), (1, 10)]);
+    assert_eq!(plan.rounds[0][0].holders, [(0, 10), (1, 10)]);
 }
 
 #[test]
 fn owners_are_balanced_by_cost_and_not_by_count() {
     let sides = [2048, 1024, 1024, 1024, 1024, 1024, 1024, 1024, 1024];
     let plan = plan(&Options::default(), &sides.map(|side| over(&[side, side], &[shard(0, 2)])));
-    let owned = |rank| plan.rounds.concat().iter().filter(|(_, owner)| *owner == rank).count();
+    let owned = |rank| plan.rounds.concat().iter().filter(|task| task.owner == rank).count();
     assert_eq!([0, 1].map(owned), [1, 8]);
 }
 
@@ -64,7 +63,7 @@ proptest! {
         let plan = plan(&options, &vec![sharding.clone(); copies]);
 
         let mut seen = vec![0; copies * count * rows * columns];
-        for task in plan.local.iter().chain(plan.rounds.iter().flatten().map(|(task, _)| task)) {
+        for task in plan.local.iter().chain(plan.rounds.iter().flatten()) {
             prop_assert_eq!(task.range.start % rows + task.range.end % rows, 0);
             for &(rank, elements) in &task.holders {
                 let mut found = 0;
@@ -80,10 +79,10 @@ proptest! {
         }
         prop_assert!(seen.iter().all(|&times| times == 1));
         for round in &plan.rounds {
-            for (task, owner) in round {
-                prop_assert!(task.holders.iter().any(|holder| holder.0 == *owner));
+            for task in round {
+                prop_assert!(task.holders.iter().any(|holder| holder.0 == task.owner));
                 let sizes: Vec<usize> =
-                    round.iter().filter(|other| other.1 == *owner).map(|other| other.0.elements).collect();
+                    round.iter().filter(|other| other.owner == task.owner).map(|other| other.elements).collect();
                 prop_assert!(sizes.len() == 1 || sizes.iter().sum::<usize>() <= room);
             }
         }
