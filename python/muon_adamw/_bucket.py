@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from . import _core
 from ._groups import Group, check_parameter, parameter_label
-from ._state import Schema, State, schema
+from ._state import Schema, State
 from ._tensors import on_host, owns_memory, widened
 
 
@@ -42,6 +43,15 @@ class Bucket:
     """The first parameter's schema. The others' differ only in their shapes."""
     has_new_state: bool = False
 
+    def __post_init__(self) -> None:
+        first = self.params[0]
+        self.algorithm: str = self.options.algorithm
+        self.side = self.index, self.algorithm
+        self.device, self.on_host = first.device, on_host(first)
+        self.state_dtype = widened(first.dtype)
+        self.has_masters = first.dtype != self.state_dtype
+        self._columns: dict[str, list[Tensor]] = {}
+
     @property
     def label(self) -> Callable[[int], str]:
         # A bound method would tie this object into a cycle, and keep the gradients alive.
@@ -57,23 +67,7 @@ class Bucket:
             states=[{n: view(self.states[at][n]) for n in self.state_names} for at in chosen],
         )
 
-    @cached_property
-    def device(self) -> torch.device:
-        return self.params[0].device
-
-    @cached_property
-    def on_host(self) -> bool:
-        return on_host(self.params[0])
-
-    @cached_property
-    def state_dtype(self) -> torch.dtype:
-        return widened(self.params[0].dtype)
-
     @property
-    def has_masters(self) -> bool:
-        return self.params[0].dtype != self.state_dtype
-
-    @cached_property
     def weights(self) -> list[Tensor]:
         """What the update is applied to."""
         return self.state(_core.MASTER) if self.has_masters else self.params
@@ -87,23 +81,20 @@ class Bucket:
         return float(self.options.lr)
 
     def state(self, name: str) -> list[Tensor]:
-        return [state[name] for state in self.states]
+        if name not in self._columns:
+            self._columns[name] = list(map(itemgetter(name), self.states))
+        return self._columns[name]
 
     def schema(self, at: int) -> Schema:
         """The state of a parameter, which users and libraries may have changed meanwhile."""
         try:
-            check_parameter(self.params[at], self.options, was_accepted=True)
+            return check_parameter(self.params[at], self.options, was_accepted=True)
         except ValueError as error:
             raise ValueError(f"{self.label(at)}: {error}") from None
-        return schema(self.params[at], self.options)
 
     @cached_property
     def state_names(self) -> list[str]:
         return [entry.name for entry in self.entries]
-
-    @cached_property
-    def side(self) -> tuple[int, str]:
-        return self.index, self.options.algorithm
 
     def norms(self, change: Tensor | float, weight: Tensor | float) -> UpdateNorms:
         return UpdateNorms(self.side, self.originals[0], change, weight)

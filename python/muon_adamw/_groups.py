@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import _core, compat
 from ._dtensors import flattened_by, sharding_fault
-from ._state import schema
+from ._state import Schema, schema
 from ._tensors import FLOATS, find_shared_memory, on_host, storage_fault, widened
 
 Group = dict[str, Any]
@@ -203,16 +203,19 @@ def read_params(label: str, params: Any) -> Group:
     return {"params": [tensor for _, tensor in named], "param_names": [name for name, _ in named]}
 
 
-def check_parameter(parameter: object, options: _core.Options, was_accepted: bool = False) -> None:
+def check_parameter(
+    parameter: object, options: _core.Options, was_accepted: bool = False
+) -> Schema:
+    """Returns its schema, which also checks its geometry."""
     if not isinstance(parameter, Tensor):
         raise TypeError(f"it is a {type(parameter).__name__}; pass tensors")
     if torch.nn.parameter.is_lazy(parameter):
         raise ValueError("it is lazy and has no shape yet; run one forward pass first")
     if fault := storage_fault(parameter) or sharding_fault(parameter):
         raise ValueError(f"it {fault}")
-    if options.algorithm == "muon" and parameter.is_complex():
+    if parameter.is_complex() and options.algorithm == "muon":
         raise ValueError(f"it is {parameter.dtype}, and Muon is for real matrices; use 'adamw'")
-    if options.algorithm == "muon" and was_accepted and parameter.ndim == 1:
+    if was_accepted and parameter.ndim == 1 and options.algorithm == "muon":
         library = "DeepSpeed's ZeRO or the like, after the optimizer was built"
         raise ValueError(f"it {flattened_by(library)}")
     if was_accepted and parameter.is_inference() and not torch.is_inference_mode_enabled():
@@ -226,7 +229,7 @@ def check_parameter(parameter: object, options: _core.Options, was_accepted: boo
         )
     if _core.may_overlap_itself(parameter.shape, parameter.stride()):
         raise ValueError("its elements share memory, as after expand(); use a clone of it")
-    schema(parameter, options)
+    return schema(parameter, options)
 
 
 def check_distinct(groups: list[Group]) -> None:

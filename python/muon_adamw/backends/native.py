@@ -19,11 +19,11 @@ class NativeBackend:
         self.cpu = _core.Cpu()
 
     def checks_tensors(self, bucket: Bucket) -> bool:
-        return bucket.options.algorithm == "muon" and not bucket.has_masters
+        return bucket.algorithm == "muon" and not bucket.has_masters
 
     def prepare(self, buckets: list[Bucket], measure: bool) -> list[Operation]:
-        muon = [bucket for bucket in buckets if bucket.options.algorithm == "muon"]
-        others = [adamw.prepare(b, measure) for b in buckets if b.options.algorithm != "muon"]
+        muon = [bucket for bucket in buckets if bucket.algorithm == "muon"]
+        others = [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
         jobs = [
             _core.Jobs(
                 bucket.options,

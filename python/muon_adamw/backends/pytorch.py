@@ -28,8 +28,8 @@ class TorchBackend:
         return False
 
     def prepare(self, buckets: list[Bucket], measure: bool) -> list[Operation]:
-        muon = [bucket for bucket in buckets if bucket.options.algorithm == "muon"]
-        others = [adamw.prepare(b, measure) for b in buckets if b.options.algorithm != "muon"]
+        muon = [bucket for bucket in buckets if bucket.algorithm == "muon"]
+        others = [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
         return [batch for bucket in muon for batch in self._batches(bucket, measure)] + others
 
     def _batches(self, bucket: Bucket, measure: bool) -> Iterator[Operation]:

@@ -37,7 +37,7 @@ class ManyRanks(Agreement):
         shared: dict[tuple[RankGroup, torch.dtype, object], list[Bucket]] = defaultdict(list)
         for bucket in buckets:
             sharding = self._context.sharding(bucket.originals[0])
-            if sharding is None or bucket.options.algorithm != "muon":
+            if sharding is None or bucket.algorithm != "muon":
                 alone.append(bucket)
             else:
                 update = FLOATS[_core.update_dtype(bucket.options, NAMES[bucket.state_dtype])]

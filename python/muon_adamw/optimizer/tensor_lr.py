@@ -66,6 +66,8 @@ class TensorLearningRates:
     def separate(self, groups: list[Group], values: dict[int, Any] | None = None) -> None:
         """Gives groups that share a tensor a copy each, then sets those with these indices."""
         rates = {at: lr for at, g in enumerate(groups) if isinstance(lr := g.get("lr"), Tensor)}
+        if not rates:
+            return
         holders = Counter(map(id, rates.values()))
         links = {id(link.original): link for link in self._links}
         shared = {at: lr for at, lr in rates.items() if holders[id(lr)] > 1 or id(lr) in links}

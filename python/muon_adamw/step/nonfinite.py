@@ -31,7 +31,8 @@ def scan(buckets: list[Bucket]) -> tuple[list[Place], float]:
     """
     host = [bucket for bucket in buckets if bucket.on_host]
     others = [bucket for bucket in buckets if not bucket.on_host]
-    amax = _core.amax([b.grad_views for b in host], torch.get_num_threads()) + _device_amax(others)
+    amax = _core.amax([b.grad_views for b in host], torch.get_num_threads())
+    amax += _device_amax(others) if others else []
     places, checksum = [], 0.0
     for bucket, magnitudes in zip(host + others, amax, strict=True):
         limit = bucket.options.gradient_limit(NAMES[bucket.state_dtype])

@@ -17,7 +17,7 @@ def resolve(groups: list[Group], state: Mapping[Tensor, State]) -> Iterator[Buck
     for index, group in enumerate(groups):
         options = read_options(index, group)
         move_scale_name(group)
-        if options.algorithm == "muon" and follow_cycled_momentum(group, options):
+        if "scheduled_momentum" in group and follow_cycled_momentum(group, options):
             options = read_options(index, group)
         for part in subgroups(index, group):
             part_options = options if part is group else read_options(index, part)

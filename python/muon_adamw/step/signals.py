@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -22,10 +23,9 @@ class DeferredSignals:
         if self._is_deferring or threading.current_thread() is not threading.main_thread():
             return
         self._is_deferring = True
-        for number, handler in zip(_SIGNALS, map(compat.get_signal_handler, _SIGNALS), strict=True):
-            if callable(handler):
-                self._handlers[number] = handler
-                compat.set_signal_handler(number, self._receive)
+        for number in compress(_SIGNALS, map(callable, map(compat.get_signal_handler, _SIGNALS))):
+            self._handlers[number] = compat.get_signal_handler(number)
+            compat.set_signal_handler(number, self._receive)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._pending[number] = frame

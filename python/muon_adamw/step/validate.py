@@ -12,7 +12,7 @@ from .._tensors import find_shared_memory, owns_memory, storage_fault
 
 
 def check_tensors(bucket: Bucket) -> None:
-    if bucket.options.algorithm == "muon":
+    if bucket.algorithm == "muon":
         if bucket.params is not bucket.originals:  # Shards, of parameters that were checked whole.
             return
         # Each shape must still fit the group's geometry.
@@ -63,18 +63,21 @@ class SharedMemoryCheck:
     """Refuses weights and state that came to share memory. It looks closely only at new ones."""
 
     def __init__(self) -> None:
+        self._last: list[int] = []
         self._known: set[int] = set()
 
     def __call__(self, with_state: list[Bucket], without_state: list[Bucket]) -> None:
         columns = [(b, b.params) for b in without_state + with_state]
-        columns += [(b, b.state(name)) for b in with_state for name in b.state_names]
+        columns += [
+            (b, b.state(name)) for b in with_state for name in b.state_names if name != "step"
+        ]
         columns = [(b, tensors) for b, tensors in columns if owns_memory(type(b.params[0]))]
         tensors = list(chain.from_iterable(tensors for _, tensors in columns))
-        addresses = list(filter(None, map(Tensor.data_ptr, tensors)))
-        distinct = set(addresses)
-        if len(distinct) == len(addresses) and distinct <= self._known:
+        if (addresses := list(filter(None, map(Tensor.data_ptr, tensors)))) == self._last:
             return
-        if pair := find_shared_memory(tensors):
+        distinct = set(addresses)
+        is_known = len(distinct) == len(addresses) and distinct <= self._known
+        if not is_known and (pair := find_shared_memory(tensors)):
             places = [(bucket, at) for bucket, each in columns for at in range(len(each))]
             for bucket, _ in (places[at] for at in pair):
                 if bucket.on_host:  # A weight that has outgrown its storage overlaps by chance.
@@ -84,5 +87,6 @@ class SharedMemoryCheck:
                 f"a tensor of {first} shares memory with one of {second}; weights, gradients and "
                 "state each need their own, so clone one of them"
             )
+        self._last = addresses
         # Parameters take turns at being active, but those that keep moving must not fill memory.
         self._known = distinct | self._known if len(self._known) < 8 * len(distinct) else distinct
