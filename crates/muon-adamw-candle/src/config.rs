@@ -105,7 +105,9 @@ impl Config {
 
         let dtype = |it: &Description| Ok((it.id, dtype_of(&it.name, "value", &named[it.id].2)?));
         let dtypes = model.iter().map(dtype).collect::<Result<HashMap<_, _>>>()?;
-        let mut groups = Group::routed(&routing, &self.options, |it| dtypes[&it.parameter.id]);
+        let mut groups =
+            Group::routed(&model, &routing, &self.options, |it| dtypes[&it.parameter.id])
+                .or_candle()?;
         for group in groups.iter_mut().filter(|group| group.options.algorithm == Algorithm::AdamW) {
             group.options.lr = self.adamw_lr.unwrap_or(self.options.lr);
         }

@@ -1,9 +1,11 @@
 //! What an optimizer is built from.
 
+use std::collections::HashSet;
+
 use crate::cpu::InstructionSet;
 use crate::error::{quoted, tuple};
 use crate::options::{Algorithm, Backend, Dtype, Options};
-use crate::routing::{Route, Routing};
+use crate::routing::{Description, Route, Routing};
 use crate::{Error, Result, state};
 
 /// A trainable tensor, as the optimizer knows it. Its elements stay with the caller.
@@ -81,13 +83,21 @@ impl Group {
         Self { name: name.into(), ..self }
     }
 
-    /// The groups of a routing. A tied parameter goes by its first name. Groups with
+    /// The groups of a routing of `model`. A tied parameter goes by its first name. Groups with
     /// half-precision parameters get `master_weights`.
     pub fn routed(
+        model: &[Description],
         routing: &Routing,
         defaults: &Options,
         dtype_of: impl Fn(&Route) -> Dtype,
-    ) -> Vec<Self> {
+    ) -> Result<Vec<Self>> {
+        let ids: HashSet<usize> = model.iter().map(|parameter| parameter.id).collect();
+        if let Some(route) = routing.routes().iter().find(|it| !ids.contains(&it.parameter.id)) {
+            let name = quoted(&route.names[0]);
+            return Err(Error::Routing(vec![format!(
+                "{name} is not in this model; route it anew"
+            )]));
+        }
         let parameter = |&member: &usize| {
             let route = &routing.routes()[member];
             Parameter::new(&route.names[0], &route.parameter.shape).with_dtype(dtype_of(route))
@@ -99,7 +109,7 @@ impl Group {
             options.master_weights |= parameters.iter().any(Parameter::is_half_precision);
             Self { name: first.logical_group().into(), options, parameters }
         };
-        routing.groups().into_iter().map(group).collect()
+        Ok(routing.groups().into_iter().map(group).collect())
     }
 
     pub(super) fn label(&self, index: usize) -> String {

@@ -61,7 +61,7 @@ impl MuonAdamW {
         defaults: &Options,
         config: Config,
     ) -> Result<Self> {
-        Self::new(Group::routed(&Routing::new(model)?, defaults, |_| dtype), config)
+        Self::new(Group::routed(model, &Routing::new(model)?, defaults, |_| dtype)?, config)
     }
 
     /// Updates the given parameters, in any order. One that is left out is inactive: it gets no
