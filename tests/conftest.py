@@ -1,4 +1,7 @@
 import contextlib
+import importlib
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -52,6 +55,25 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    """Imports an example by its name."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module
+
+
+@pytest.fixture
+def lone_rank(monkeypatch):
+    """A process group of this process alone."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()
 
 
 class Float32Sums(TorchFunctionMode):

@@ -1,8 +1,6 @@
 """Runs the examples, and watches what each optimizer step does to the weights."""
 
-import importlib
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,13 +12,6 @@ from torch.optim.optimizer import (
 from transformers import PreTrainedTokenizerFast
 
 from muon_adamw import MuonAdamW
-
-
-@pytest.fixture
-def example(monkeypatch, tmp_path):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
-    monkeypatch.chdir(tmp_path)
-    return importlib.import_module
 
 
 @pytest.fixture

@@ -8,12 +8,16 @@ from torch import Tensor, nn
 
 from .. import compat
 
+# The whole models of transformers, diffusers, PEFT and timm have one of these.
+_MODEL_METHODS = ("save_pretrained", "get_classifier")
+
 
 def find_owners(params: Sequence[Tensor]) -> list[nn.Module]:
     """The smallest live modules that hold these parameters, in the order of the parameters.
 
     A module that holds only a part of what another does, such as a slice of a `Sequential`, is a
-    view of that one, and does not count.
+    view of that one, and does not count. A library's model is never split: seen alone, the last of
+    its blocks would seem to end in a head, as when only adapters or the top layers train.
     """
     positions = {id(parameter): at for at, parameter in enumerate(params)}
     owners = _outermost(positions)
@@ -69,15 +73,19 @@ def _outermost(positions: dict[int, int]) -> dict[nn.Module, set[int]]:
 
     owners = {}
     for module in roots:
-        held, seen = held_by(module), {id(module)}
+        held, path = held_by(module), {id(module): module}
         while True:
-            children = [c for key, c in relevant_children[id(module)].items() if key not in seen]
+            children = [c for key, c in relevant_children[id(module)].items() if key not in path]
             whole = [child for child in children if len(held_by(child)) == len(held)]
             if len(whole) != 1 or id(module) in below(whole[0]):
                 break
-            seen.add(id(module := whole[0]))
-        owners[module] = held
+            module = path[id(whole[0])] = whole[0]
+        owners[next(filter(_is_library_model, reversed(path.values())), module)] = held
     return owners
+
+
+def _is_library_model(module: nn.Module) -> bool:
+    return any(hasattr(type(module), name) for name in _MODEL_METHODS)
 
 
 def _count_modules_first(module: nn.Module) -> tuple[int, int, str]:
