@@ -1,4 +1,4 @@
-"""Times the routing and the audit of a model with 50,000 parameters.
+"""Times routing, the audit and construction for a model with 50,000 parameters, in CPU time.
 
 python benchmarks/routing.py
 """
@@ -9,10 +9,11 @@ import time
 import torch
 from torch import nn
 
-from muon_adamw import audit, route
+from muon_adamw import AutoMuonAdamW, MuonAdamW, audit, route
 
 LAYERS, EXPERTS, WIDTH = 65, 256, 512
 REPEATS = 5
+LIVE_OBJECTS = 5_000_000
 
 
 def block():
@@ -36,9 +37,9 @@ def block():
 def report(label, work):
     seconds = []
     for _ in range(REPEATS):
-        start = time.perf_counter()
+        start = time.process_time()
         work()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.process_time() - start)
     print(f"{label}: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s")
 
 
@@ -52,6 +53,13 @@ def main():
     report("route, with groups", lambda: route(model).param_groups)
     report("audit", lambda: audit(model, optimizer))
     report("table", lambda: str(routing))
+
+    # Like a data set in memory. Lists, because the collector leaves numbers and strings out.
+    ballast = [[] for _ in range(LIVE_OBJECTS)]
+    print(f"with {len(ballast):,} more live objects")
+    report("MuonAdamW.from_model", lambda: MuonAdamW.from_model(model))
+    report("AutoMuonAdamW", lambda: AutoMuonAdamW(model.parameters()))
+    report("AutoMuonAdamW with model=", lambda: AutoMuonAdamW(model.parameters(), model=model))
 
 
 if __name__ == "__main__":
