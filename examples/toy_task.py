@@ -1,5 +1,9 @@
 """A model and data so small that each example runs in seconds, with nothing to download."""
 
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -34,3 +38,10 @@ def batches() -> torch.utils.data.DataLoader[dict[str, torch.Tensor]]:
 
 def show(losses: list[float]) -> None:
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f} in {len(losses)} steps")
+
+
+def train_and_resume(train: Callable[..., object]) -> None:
+    """Runs an example that saves halfway, and then runs its second half again from there."""
+    with tempfile.TemporaryDirectory() as folder:
+        train(Path(folder))
+        train(Path(folder), resume=True)

@@ -6,6 +6,7 @@ from ._core import __version__
 from .distributed.agreement import RankMismatchError
 from .newton_schulz import zeropower_via_newton_schulz
 from .optimizer import AutoMuonAdamW, GroupReport, MuonAdamW, Report, StaleOptimizerError
+from .optimizer.timm_registry import register_with_timm
 from .qk_clip import QKClip, QKLayout, record_logits
 from .routing import Layout, Route, Routing, RoutingError, audit, register_rule, route
 from .step import IncompleteStepError, NonFiniteGradientError
@@ -45,6 +46,7 @@ __all__ = [
     "compare",
     "record_logits",
     "register_rule",
+    "register_with_timm",
     "route",
     "zeropower_via_newton_schulz",
 ]

@@ -135,3 +135,8 @@ def distributed_checkpoint_options() -> Any:
 def calling_zero_optimizer() -> Any:
     """The `ZeroRedundancyOptimizer` that is building or stepping its part, or None."""
     return _callers_variable("torch.distributed.optim.zero_redundancy_optimizer", "self")
+
+
+def calling_trainer() -> Any:
+    """The `Trainer` of transformers that is on the call stack, or None."""
+    return _callers_variable("transformers.trainer", "self")

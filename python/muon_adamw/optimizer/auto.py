@@ -1,5 +1,6 @@
 """`AutoMuonAdamW`, which takes the place of `torch.optim.AdamW`."""
 
+import inspect
 import logging
 import warnings
 from collections import defaultdict
@@ -18,6 +19,7 @@ from ..routing.overrides import Override, Overrides
 from ..routing.owners import find_owners
 from ..routing.parameters import Uses, describe_parameters, route_parameters
 from .muon_adamw import MuonAdamW
+from .trainer_settings import settings_from_trainer
 
 logger = logging.getLogger("muon_adamw")
 
@@ -67,18 +69,25 @@ class AutoMuonAdamW(MuonAdamW):
         reset_muon: bool = False,
         **options: Any,
     ) -> None:
-        if isinstance(params, nn.Module | Tensor | dict):
+        is_module = isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList)
+        if is_module or isinstance(params, Tensor | dict):
             raise TypeError(
                 f"params is a {type(params).__name__}; pass model.parameters() or groups"
             )
         if geometry := [name for name in GEOMETRY_OPTIONS if name in options]:
             raise TypeError(f"{geometry[0]} differs by parameter; set it for some with overrides=")
+        if isinstance(params, set | frozenset):
+            _groups.read_params("params", params)  # It refuses a set, and says why.
         given: list[Any] = list(params)
         if not given:
             raise ValueError("the optimizer got an empty parameter list")
         options = {"lr_scale": "graft_adamw", "momentum": None, "master_weights": True} | options
-        options.update(betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        super().__init__([], lr, maximize=maximize, **options)
+        options.update(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        for name, value in settings_from_trainer(type(self)).items():
+            # A subclass may have chosen a value of its own.
+            if options[name] == inspect.signature(AutoMuonAdamW).parameters[name].default:
+                options[name] = value
+        super().__init__([], maximize=maximize, **options)
         self.defaults.update(
             foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused
         )
