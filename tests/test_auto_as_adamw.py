@@ -5,17 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
+from hypothesis import settings
 from runs import assert_same, snapshot, train
 from torch import nn
 
 from muon_adamw import AutoMuonAdamW
 
 # For all other tests, the import would lock torch.backends and replace the hypothesis profile.
-with (
-    mock.patch("torch.backends.disable_global_flags"),
-    mock.patch("hypothesis.settings.load_profile"),
-):
+PROFILE = settings.get_current_profile_name()
+with mock.patch("torch.backends.disable_global_flags"):
     from torch.testing._internal import common_optimizers
+settings.load_profile(PROFILE)
 
 ADAMW = next(info for info in common_optimizers.optim_db if info.optim_cls is torch.optim.AdamW)
 FLAGS = [{}, {"foreach": True}, {"fused": True}]
@@ -43,16 +43,16 @@ def network(dtype=torch.float32):
 @pytest.mark.parametrize("case", ADAMW.optim_inputs_func("cuda"), ids=lambda case: case.desc)
 def test_adamws_settings_give_its_steps_off_muon_and_resume(case, dtype):
     """The list for CUDA is the longest: it adds tensors as `lr` and `betas`."""
-    settings = case.kwargs | {"capturable": False}
+    options = case.kwargs | {"capturable": False}
     if case.kwargs.get("capturable"):
         with pytest.raises(ValueError, match="capturable=True is not supported"):
             AutoMuonAdamW(network().parameters(), **case.kwargs)
     twin = network(dtype)
-    train(torch.optim.AdamW(twin.parameters(), **copy.deepcopy(settings)), range(3))
+    train(torch.optim.AdamW(twin.parameters(), **copy.deepcopy(options)), range(3))
     for flags in FLAGS:
         model, resumed_model = network(dtype), network(dtype)
         optimizer, resumed = (
-            AutoMuonAdamW(each.parameters(), model=each, **copy.deepcopy(settings), **flags)
+            AutoMuonAdamW(each.parameters(), model=each, **copy.deepcopy(options), **flags)
             for each in (model, resumed_model)
         )
         resumed.load_state_dict(copy.deepcopy(train(optimizer, range(2)).state_dict()))
