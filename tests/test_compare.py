@@ -12,7 +12,7 @@ from tiny_task import batches, loss, make_model, task
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from muon_adamw import Grid, MuonAdamW, compare
+from muon_adamw import AutoMuonAdamW, Grid, MuonAdamW, compare
 
 
 def test_the_baseline_equals_a_hand_written_adamw_loop():
@@ -50,9 +50,10 @@ def test_the_baseline_equals_a_hand_written_adamw_loop():
     assert re.search(r"Optimizer state +1\.0 KiB", str(comparison))
 
 
-def test_both_optimizers_see_the_same_weights_data_dropout_rates_and_decay():
+@pytest.mark.parametrize("hybrid", [MuonAdamW, AutoMuonAdamW])
+def test_both_optimizers_see_the_same_weights_data_dropout_rates_and_decay(hybrid):
     """With nothing learned, the two see equal gradients only if all else is equal too."""
-    seen = {torch.optim.AdamW: [], MuonAdamW: []}
+    seen = {torch.optim.AdamW: [], hybrid: []}
 
     def record_and_freeze(optimizer, args, kwargs):
         step = set()
@@ -63,9 +64,46 @@ def test_both_optimizers_see_the_same_weights_data_dropout_rates_and_decay():
         seen[type(optimizer)].append(step)
 
     with register_optimizer_step_pre_hook(record_and_freeze):
-        compare(**task())
-    assert len(seen[MuonAdamW]) > 3 * 6
-    assert seen[torch.optim.AdamW] == seen[MuonAdamW]
+        compare(**task(optimizer=hybrid))
+    assert len(seen[hybrid]) > 3 * 6
+    assert seen[torch.optim.AdamW] == seen[hybrid]
+
+
+def test_the_automatic_class_gets_adamws_groups_and_races_to_its_final_loss():
+    groups = {}
+
+    def record(optimizer, args, kwargs):
+        groups[type(optimizer)] = [
+            (
+                [p.shape for p in g["params"]],
+                g["initial_lr"],
+                g["betas"],
+                g["eps"],
+                g["weight_decay"],
+            )
+            for g in optimizer.param_groups
+        ]
+
+    with register_optimizer_step_pre_hook(record):
+        comparison = compare(**task(optimizer=AutoMuonAdamW, steps=60, options={"eps": 1e-6}))
+    assert groups[AutoMuonAdamW] == groups[torch.optim.AdamW]
+    assert comparison.resume_identical == {"AdamW": True, "AutoMuonAdamW": True}
+    assert comparison.figures()[0] == ["", "AdamW", "AutoMuonAdamW"]
+    assert comparison.finals("AutoMuonAdamW")[0].backend == "native"
+    assert "AutoMuonAdamW reached AdamW's final loss" in comparison.summary.verdict
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optimizer": torch.optim.SGD}, "must be the class AutoMuonAdamW or MuonAdamW"),
+        ({"muon_grid": Grid([0.1], adamw_lr=[0.1])}, "adamw_lr belongs to from_model"),
+        ({"options": {"example_inputs": torch.ones(4)}}, "enter MuonAdamW"),
+    ],
+)
+def test_what_the_chosen_optimizer_cannot_take_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        compare(**task(**{"optimizer": AutoMuonAdamW} | changes))
 
 
 def test_test_data_and_fresh_seeds_come_only_after_tuning():

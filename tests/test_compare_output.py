@@ -188,11 +188,19 @@ def test_the_command_takes_a_users_function(command):
     assert results["summary"]["standings"]["MuonAdamW"]["best"]["adamw_lr"] == 0.01
 
 
+def test_the_command_enters_the_chosen_class_on_a_users_task(command):
+    assert command("tiny_task:task --optimizer AutoMuonAdamW")[0] == 0
+    results = json.loads(Path("comparison/results.json").read_text())
+    assert list(results["summary"]["standings"]) == ["AdamW", "AutoMuonAdamW"]
+
+
 def test_the_command_runs_the_built_in_model_and_notices_an_edited_text(command):
     Path("text.txt").write_text("So many words. " * 1000)
     arguments = "--text text.txt --quick --steps 1 --seeds 2 --out results"
     assert command(arguments)[0] == 0
+    assert "AutoMuonAdamW against AdamW" in Path("results/report.html").read_text("utf-8")
     assert "Reusing" in command(arguments)[1]
+    assert "(optimizer, muon_grid differ)" in command(f"{arguments} --optimizer MuonAdamW")[1]
     Path("text.txt").write_text("No" + Path("text.txt").read_text()[2:])
     status, output = command(arguments)
     assert status == 1

@@ -1,4 +1,4 @@
-"""`muon-adamw compare`: a fair comparison of MuonAdamW and AdamW."""
+"""`muon-adamw compare`: a fair comparison of a hybrid optimizer and AdamW."""
 
 import argparse
 import inspect
@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...optimizer import AutoMuonAdamW, MuonAdamW
 from ..comparison import Grid, compare
 from ..comparison.api import GRID, STEPS
 from ..comparison.folder import REPORT
+from ..comparison.task import HYBRIDS
 from ..training.model import ByteGPT, next_byte_loss
 from ..training.text import Text
 from .errors import printable
@@ -21,7 +23,7 @@ _QUICK_DIVISOR = 5
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "tune MuonAdamW and AdamW with equal budgets, and report which trains better"
+    summary = "tune the hybrid and AdamW with equal budgets, and report which trains better"
     parser = subparsers.add_parser("compare", help=summary, description=summary)
     add = parser.add_argument
     add(
@@ -37,6 +39,12 @@ def add_parser(subparsers: Any) -> None:
         metavar="DIR",
         help="where results go, and are continued from (default: comparison, or comparison-quick)",
     )
+    add(
+        "--optimizer",
+        choices=HYBRIDS,
+        help="what faces AdamW (default: AutoMuonAdamW on the built-in model; MuonAdamW on your "
+        "task, or with --separate-rates)",
+    )
     add("--quick", action="store_true", help="a smaller GPT, or a fifth of your task's steps")
     add("--steps", type=at_least(1), help="length of each run")
     add("--seeds", type=at_least(2), help="fresh seeds to rerun the winners on (default: 3)")
@@ -47,10 +55,13 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.task and arguments.text:
         raise ValueError(f"--text is for the built-in model; {arguments.task} brings its own data")
+    chosen = HYBRIDS.get(arguments.optimizer)
     if arguments.task:
         keywords = _users_task(arguments.task, arguments.quick)
+        keywords.update({"optimizer": chosen} if chosen else {})
     else:
-        keywords = _built_in_task(Text(arguments.text), arguments.quick)
+        default = MuonAdamW if arguments.separate_rates else AutoMuonAdamW
+        keywords = _built_in_task(Text(arguments.text), arguments.quick, chosen or default)
     for name in ("out", "device", "steps", "seeds"):
         if (value := getattr(arguments, name)) is not None:
             keywords[name] = value
@@ -66,16 +77,19 @@ def run(arguments: argparse.Namespace) -> None:
     print(printable(f"Report: {out / REPORT}"))
 
 
-def _built_in_task(text: Text, quick: bool) -> dict[str, Any]:
+def _built_in_task(text: Text, quick: bool, optimizer: type[MuonAdamW]) -> dict[str, Any]:
     layers, width, steps = (2, 64, 200) if quick else (3, 128, STEPS)
+    # Each grid is centred on the best learning rate for that size.
+    adamw_grid = Grid((5e-3, 0.01, 0.02) if quick else (2e-3, 4e-3, 8e-3))
+    muon_grid = Grid((0.015, 0.03, 0.06) if quick else (7e-3, 0.014, 0.028))
     return {
         "make_model": partial(ByteGPT, layers, width),
         "batches": text.batches,
         "loss": next_byte_loss,
         "steps": steps,
-        # Each grid is centred on the best learning rate for that size.
-        "adamw_grid": Grid((5e-3, 0.01, 0.02) if quick else (2e-3, 4e-3, 8e-3)),
-        "muon_grid": Grid((0.015, 0.03, 0.06) if quick else (7e-3, 0.014, 0.028)),
+        "optimizer": optimizer,
+        "adamw_grid": adamw_grid,
+        "muon_grid": adamw_grid if optimizer is AutoMuonAdamW else muon_grid,
         "name": f"a {layers}-layer, {width}-wide byte-level GPT on {text.name}",
         "notes": f"{text.size:,} bytes of text with fingerprint {text.fingerprint}",
     }

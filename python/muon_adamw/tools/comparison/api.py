@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ... import _core
+from ...optimizer import AutoMuonAdamW, MuonAdamW
 from ...routing.example import preserved_generators
 from ..training.devices import resolve_device
 from ..training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
@@ -25,7 +26,7 @@ from .run import named_groups
 from .runner import run_all
 from .summary import summarise
 from .sweep import Grid
-from .task import ADAMW, BETAS, HYBRID, TUNING_SEED, Task
+from .task import ADAMW, BETAS, HYBRIDS, TUNING_SEED, Task
 
 STEPS = 500
 GRID = Grid(lr=(3e-4, 1e-3, 3e-3, 1e-2))
@@ -36,6 +37,7 @@ def compare(
     batches: Callable[[str, int], Iterable[Any]],
     loss: Loss,
     *,
+    optimizer: type[MuonAdamW] = MuonAdamW,
     steps: int = STEPS,
     seeds: int = 3,
     adamw_grid: Grid = GRID,
@@ -50,17 +52,18 @@ def compare(
     notes: str = "",
     progress: bool = True,
 ) -> Comparison:
-    """Tunes MuonAdamW and AdamW with equal budgets, then reruns the winners on fresh seeds.
+    """Tunes a hybrid and AdamW with equal budgets, then reruns the winners on fresh seeds.
 
     Args:
         make_model: Builds a new model. The global random generators are seeded before each call.
         batches: Given "train", "validation" or "test" and a seed, returns that split's batches.
         loss: Given the model and a batch, returns the mean loss over that batch.
+        optimizer: `MuonAdamW`, built by `from_model`, or `AutoMuonAdamW`, with AdamW's own groups.
         steps: The length of each run.
         seeds: How many times each winner is rerun.
         adamw_grid: Where AdamW's tuning starts.
-        muon_grid: Where MuonAdamW's tuning starts.
-        options: For `MuonAdamW.from_model`. AdamW gets the same `betas`, `eps` and no-decay set.
+        muon_grid: Where the hybrid's tuning starts.
+        options: For the hybrid. AdamW gets the same `betas`, `eps` and no-decay set.
         target_loss: The loss to race to. By default, AdamW's final loss.
         eval_batches: The most validation batches, and test batches, to score on.
         count_tokens: Given a batch, returns its size, which is also its weight in a held-out loss.
@@ -72,11 +75,15 @@ def compare(
     """
     started = time.perf_counter()
     options = dict(options or {})
-    grids = {ADAMW: adamw_grid, HYBRID: muon_grid}
+    if optimizer not in HYBRIDS.values():
+        raise ValueError(f"optimizer must be the class {' or '.join(HYBRIDS)}, not {optimizer!r}")
+    grids = {ADAMW: adamw_grid, optimizer.__name__: muon_grid}
     _check_count("steps", steps, least=1)
     _check_count("seeds", seeds, least=2)
     _check_count("eval_batches", eval_batches, least=1)
     _check_choices(grids, options, target_loss)
+    if optimizer is AutoMuonAdamW:
+        _check_automatic(muon_grid, options)
     device = resolve_device(device)
     task = Task(make_model, batches, loss, count_tokens, steps, eval_batches, device, options)
     bar = StepProgress(steps, show=progress)
@@ -85,6 +92,7 @@ def compare(
         settings = {
             "name": str(name),
             "notes": str(notes),
+            "optimizer": optimizer.__name__,
             "seeds": seeds,
             "target_loss": target_loss,
             "adamw_grid": asdict(adamw_grid),
@@ -134,6 +142,16 @@ def _check_choices(grids: dict[str, Grid], options: dict[str, Any], target: floa
         raise ValueError(f"{swept[0]} is tuned, so it belongs in muon_grid and not in options")
     if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):
         raise ValueError(f"target_loss must be a finite number or None, not {target!r}")
+
+
+def _check_automatic(grid: Grid, options: dict[str, Any]) -> None:
+    given = {**options, "adamw_lr": grid.adamw_lr}
+    for key in ("adamw_lr", "adamw_weight_decay", "example_inputs"):
+        if given.get(key) is not None:
+            raise ValueError(
+                f"{key} belongs to from_model, and AutoMuonAdamW takes AdamW's groups; leave it "
+                "out, or enter MuonAdamW as the optimizer"
+            )
 
 
 def _describe(task: Task) -> dict[str, Any]:

@@ -11,9 +11,10 @@ from matplotlib.ticker import EngFormatter
 
 from .result import Comparison
 from .run import Point
-from .task import ADAMW, HYBRID, OPTIMIZERS
+from .task import ADAMW
 
-_LINES = {ADAMW: ("#c75300", "dashed"), HYBRID: ("#0969da", "solid")}
+# Of AdamW, and of the hybrid.
+_LINES = (("#c75300", "dashed"), ("#0969da", "solid"))
 # The same look whatever the user has set up for their own plots, with text that stays text.
 _styled = style.context(["default", {"svg.fonttype": "none", "font.size": 9, "grid.alpha": 0.3}])
 
@@ -46,8 +47,7 @@ def update_chart(comparison: Comparison, group: str, numel: int) -> str:
 
 def _plot(axes: Axes, comparison: Comparison, x: str, y: Callable[[Point], float]) -> None:
     """A line for each final run, against the field `x` of its points."""
-    for name in OPTIMIZERS:
-        colour, dashes = _LINES[name]
+    for name, (colour, dashes) in zip(comparison.summary.standings, _LINES, strict=True):
         for run in comparison.finals(name):
             xs, ys = [getattr(point, x) for point in run.curve], list(map(y, run.curve))
             (line,) = axes.plot(xs, ys, color=colour, linestyle=dashes, linewidth=1, marker=".")

@@ -15,7 +15,7 @@ from .batches import tensors_in
 from .digest import digest
 from .run import Run, train_run
 from .sweep import Trial
-from .task import HYBRID, TUNING_SEED, DivergedError, Task
+from .task import ADAMW, TUNING_SEED, DivergedError, Task
 
 _BATCHES_CHECKED = 3
 _STEPS_BEFORE_SAVE = 2
@@ -60,7 +60,7 @@ def fingerprint_task(task: Task, seeds: int) -> dict[str, str]:
 
 def runs_repeat(task: Task, runs: list[Run]) -> bool:
     """Trains a finished run again, because an edit to the code may show only late in training."""
-    saved = max(runs, key=lambda run: (not run.diverged, run.is_final, run.optimizer == HYBRID))
+    saved = max(runs, key=lambda run: (not run.diverged, run.is_final, run.optimizer != ADAMW))
 
     def again() -> Run:
         return train_run(task, saved.optimizer, saved.trial, saved.seed, lambda: None)

@@ -7,7 +7,7 @@ from .chart import update_chart
 from .result import Comparison, Rows, format_bytes
 from .run import Run
 from .summary import SPREADS_TO_WIN
-from .task import ADAMW, HYBRID
+from .task import ADAMW
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #24292f; background: white;
@@ -27,7 +27,7 @@ th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0;
 
 def page(comparison: Comparison, loss_charts: str) -> str:
     settings = comparison.settings
-    title = escape(f"{HYBRID} against {ADAMW}: {settings['name']}")
+    title = escape(f"{settings['optimizer']} against {ADAMW}: {settings['name']}")
     loss = settings["target_loss"]
     target = "AdamW's final loss on the same seed" if loss is None else f"a loss of {loss:g}"
     setting_rows = [[key, json.dumps(value, ensure_ascii=False)] for key, value in settings.items()]

@@ -11,7 +11,6 @@ from rich.table import Table
 
 from .run import Run
 from .summary import MeanStd, Summary
-from .task import OPTIMIZERS
 
 # The first row is the header.
 Rows = list[list[str]]
@@ -32,8 +31,11 @@ class Comparison:
         return [run for run in self.runs if run.is_final and run.optimizer == optimizer]
 
     def figures(self) -> Rows:
-        columns = [self._column(name) for name in OPTIMIZERS]
-        return [["", *OPTIMIZERS], *([row, *(c[row] for c in columns)] for row in columns[0])]
+        columns = [self._column(name) for name in self.summary.standings]
+        return [
+            ["", *self.summary.standings],
+            *([row, *(c[row] for c in columns)] for row in columns[0]),
+        ]
 
     def time_shares(self) -> str:
         total = sum(run.total_seconds for run in self.runs)

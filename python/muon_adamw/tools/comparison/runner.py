@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from ..training.progress import StepProgress
 from .run import Run, train_run
 from .sweep import Grid, Trial, best_trial, needed_trial, tune
-from .task import OPTIMIZERS, TUNING_SEED, Task
+from .task import TUNING_SEED, Task
 
 
 def run_all(
@@ -24,21 +24,21 @@ def run_all(
                 return run.loss
         trials = sum(not run.is_final for run in runs)
         if seed == TUNING_SEED:  # The total supposes that no grid grows again.
-            rounds = max(1 + trials // len(OPTIMIZERS), *(grid.size for grid in grids.values()))
-            trials = len(OPTIMIZERS) * rounds
-        total = trials + len(OPTIMIZERS) * seeds
+            rounds = max(1 + trials // len(grids), *(grid.size for grid in grids.values()))
+            trials = len(grids) * rounds
+        total = trials + len(grids) * seeds
         progress.expect((total - len(runs)) * task.steps)
         status = f"run {len(runs) + 1} of {total}"
         runs.append(run := train_run(task, optimizer, trial, seed, lambda: progress.step(status)))
         save(runs)
         stage = f"seed {seed}" if run.is_final else "tuning"
         outcome = "diverged" if run.diverged else f"{run.loss:.4f}"
-        progress.report(f"{stage:<7} {optimizer:<9}  {outcome:>8}  {trial}")
+        progress.report(f"{stage:<7} {optimizer:<{max(map(len, grids))}}  {outcome:>8}  {trial}")
         return run.loss
 
     losses = tune(grids, loss)
     for seed in range(TUNING_SEED + 1, TUNING_SEED + 1 + seeds):
         # Taking turns to go first evens out a machine that warms up or slows down.
-        for name in OPTIMIZERS if seed % 2 else reversed(OPTIMIZERS):
+        for name in grids if seed % 2 else reversed(list(grids)):
             loss(name, best_trial(losses[name]), seed)
     return [name for name, grid in grids.items() if needed_trial(grid, losses[name])]

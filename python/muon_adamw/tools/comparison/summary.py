@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from .run import Point, Run
 from .sweep import Trial
-from .task import ADAMW, HYBRID, OPTIMIZERS
+from .task import ADAMW
 
 # A difference counts when it is over this many times the larger standard deviation.
 SPREADS_TO_WIN = 2
@@ -69,13 +69,14 @@ def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequenc
         for run in runs
         if run.is_final and run.optimizer == ADAMW and (target_loss is not None or not run.diverged)
     }
+    hybrid = next(run.optimizer for run in runs if run.optimizer != ADAMW)
     standings = {
         name: _optimizer_summary([run for run in runs if run.optimizer == name], targets)
-        for name in OPTIMIZERS
+        for name in (ADAMW, hybrid)
     }
-    winner, verdict = _judge_loss(standings)
+    winner, verdict = _judge_loss(standings, hybrid)
     target = "AdamW's final loss" if target_loss is None else f"a loss of {target_loss:g}"
-    sentences = [verdict, *_judge_time(standings[ADAMW], standings[HYBRID], target)]
+    sentences = [verdict, *_judge_time(standings, hybrid, target)]
     sentences += _judge_timing(runs)
     sentences += [
         f"Tuning stopped before {name}'s best trial was inside its grid, so it may do better."
@@ -115,24 +116,25 @@ def _optimizer_summary(runs: Sequence[Run], targets: dict[int, float]) -> Optimi
     )
 
 
-def _judge_loss(standings: dict[str, OptimizerSummary]) -> tuple[str | None, str]:
-    adamw, hybrid = standings[ADAMW], standings[HYBRID]
+def _judge_loss(standings: dict[str, OptimizerSummary], name: str) -> tuple[str | None, str]:
+    adamw, hybrid = standings[ADAMW], standings[name]
     if adamw.diverged_seeds or hybrid.diverged_seeds or not (adamw.loss and hybrid.loss):
         return None, (
             f"No winner: with their best trials, {ADAMW} diverged on {adamw.diverged_seeds} of "
-            f"{adamw.seeds} seeds and {HYBRID} on {hybrid.diverged_seeds}."
+            f"{adamw.seeds} seeds and {name} on {hybrid.diverged_seeds}."
         )
     figures = (
-        f"Held-out loss over {adamw.seeds} seeds is {hybrid.loss} for {HYBRID} and "
+        f"Held-out loss over {adamw.seeds} seeds is {hybrid.loss} for {name} and "
         f"{adamw.loss} for {ADAMW}."
     )
     if not hybrid.loss.differs_from(adamw.loss):
         return None, f"No winner: the difference is within the spread of seeds. {figures}"
-    winner = HYBRID if hybrid.loss.mean < adamw.loss.mean else ADAMW
+    winner = name if hybrid.loss.mean < adamw.loss.mean else ADAMW
     return winner, f"{winner} wins at equal tokens. {figures}"
 
 
-def _judge_time(adamw: OptimizerSummary, hybrid: OptimizerSummary, target: str) -> list[str]:
+def _judge_time(standings: dict[str, OptimizerSummary], name: str, target: str) -> list[str]:
+    adamw, hybrid = standings[ADAMW], standings[name]
     if adamw.diverged_seeds or hybrid.diverged_seeds:
         return []
     ours, theirs = hybrid.seconds_to_target, adamw.seconds_to_target
@@ -141,12 +143,12 @@ def _judge_time(adamw: OptimizerSummary, hybrid: OptimizerSummary, target: str) 
     always_reached = reached == reached_by_adamw == adamw.seeds
     if not (always_reached and ours and theirs and our_tokens and their_tokens):
         return [
-            f"{HYBRID} reached {target} on {reached} of {hybrid.seeds} seeds, "
+            f"{name} reached {target} on {reached} of {hybrid.seeds} seeds, "
             f"and {ADAMW} on {reached_by_adamw}."
         ]
     tokens = our_tokens.mean / their_tokens.mean
     sentences = [
-        f"{HYBRID} reached {target} with {tokens:.0%} of {ADAMW}'s tokens, "
+        f"{name} reached {target} with {tokens:.0%} of {ADAMW}'s tokens, "
         f"in {ours.mean / theirs.mean:.0%} of its time."
     ]
     if not ours.differs_from(theirs):

@@ -13,15 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...optimizer import MuonAdamW
+from ...optimizer import AutoMuonAdamW, MuonAdamW
 from ...routing import route
 from ..training.loop import Loss, Trainer
 from .batches import endless, first_tensor
 from .sweep import Trial
 
 ADAMW = "AdamW"
-HYBRID = "MuonAdamW"
-OPTIMIZERS = (ADAMW, HYBRID)
+HYBRIDS = {cls.__name__: cls for cls in (AutoMuonAdamW, MuonAdamW)}
 # The winners are rerun on seeds 1, 2, 3 and so on.
 TUNING_SEED = 0
 BETAS = (0.9, 0.95)
@@ -87,8 +86,9 @@ class Task:
 
     def trainer(self, optimizer: str, trial: Trial, seed: int) -> Trainer:
         model = self.model(seed)
-        build = self._hybrid if optimizer == HYBRID else self._adamw
-        return Trainer(model, build(model, trial), self._guarded_loss, self.steps)
+        return Trainer(
+            model, self._optimizer(optimizer, model, trial), self._guarded_loss, self.steps
+        )
 
     def _guarded_loss(self, model: nn.Module, batch: Any) -> Tensor:
         """Some losses raise on NaN. That is divergence if a new model can take the same batch."""
@@ -100,16 +100,18 @@ class Task:
             self.loss(self.model(TUNING_SEED).train(model.training), batch)
             raise DivergedError from error
 
-    def _hybrid(self, model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
-        return MuonAdamW.from_model(model, **vars(trial), **{"betas": BETAS, **self.options})
-
-    def _adamw(self, model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
+    def _optimizer(self, name: str, model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
+        options: dict[str, Any] = {"betas": BETAS, **self.options}
+        if HYBRIDS.get(name) is MuonAdamW:
+            return MuonAdamW.from_model(model, **vars(trial), **options)
         by_decay: dict[float, list[Tensor]] = defaultdict(list)
         for group in self.groups(model):
             by_decay[group.get("weight_decay", trial.weight_decay)] += group["params"]
         groups = [{"params": params, "weight_decay": decay} for decay, params in by_decay.items()]
-        shared = {key: self.options[key] for key in self.options.keys() & _SHARED_OPTIONS}
-        return torch.optim.AdamW(groups, lr=trial.lr, fused=True, **{"betas": BETAS, **shared})
+        if name == ADAMW:
+            shared = {key: options[key] for key in options.keys() & _SHARED_OPTIONS}
+            return torch.optim.AdamW(groups, lr=trial.lr, fused=True, **shared)
+        return AutoMuonAdamW(groups, lr=trial.lr, model=model, **options)
 
 
 def seed_generators(seed: int) -> None:
