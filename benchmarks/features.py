@@ -1,6 +1,7 @@
 """Times what is not the default step against the default step: python -m benchmarks.features."""
 
 import argparse
+import itertools
 import statistics
 import time
 import timeit
@@ -100,6 +101,28 @@ def variants() -> None:
         halves = [grad.bfloat16() for grad in grads]
         steps["bfloat16 parameters"] = ours(workload, halves, master_weights=True).step
         relative(name, steps, 9)
+
+
+def graft() -> None:
+    """The least processor time on one thread, of steps that take turns."""
+    samples = {
+        "768x768": 4 * [linear(768, 768)],
+        "768x3072": 4 * [linear(768, 3072)],
+        "heads": SAMPLES["heads"],
+        "768x8": 96 * [linear(768, 8)],
+        "toy": SAMPLES["toy"],
+    }
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for (name, workload), normuon in itertools.product(samples.items(), (None, 0.95)):
+        make = partial(ours, workload, workloads.gradients(workload, CPU), normuon_beta2=normuon)
+        steps = make().step, make(lr_scale="graft_adamw").step
+        turns = [
+            [timeit.timeit(s, timer=time.thread_time, number=1) for s in steps] for _ in range(15)
+        ]
+        fixed, grafted = map(min, zip(*turns, strict=True))
+        print(f"{name}, NorMuon {normuon}: {1e3 * fixed:.1f} ms = 1, graft {grafted / fixed:.2f}")
+    torch.set_num_threads(usual)
 
 
 def tables() -> None:
@@ -208,10 +231,8 @@ def hybrid() -> None:
 
 
 def main() -> None:
-    parts = {
-        f.__name__: f
-        for f in (precisions, interfaces, variants, tables, scaling, scratch, host_overhead, hybrid)
-    }
+    steps = precisions, interfaces, variants, graft, tables
+    parts = {f.__name__: f for f in (*steps, scaling, scratch, host_overhead, hybrid)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()

@@ -4,8 +4,9 @@
 
 use std::sync::Mutex;
 
+use super::access::{self, Strided};
 use super::amax::Amax;
-use super::parallel::lock;
+use super::parallel::{Team, lock};
 use super::real::Real;
 use crate::options::Dtype;
 
@@ -18,54 +19,45 @@ const FEWEST_UNITS: f64 = (1 << 18) as f64;
 /// The units of the expected mean, which leave room on both sides.
 const EXPECTED_UNITS: f64 = (1 << 25) as f64;
 
-/// The sum of one patch, and its largest magnitude.
-pub(super) type Partial<S> = (i64, <S as crate::tensor::Element>::Bits);
-
-/// The mean of terms that threads add.
-pub(super) struct Mean {
-    /// The units in 1.
-    scale: f64,
-    units: Mutex<i128>,
-    amax: Amax,
-}
-
-impl Mean {
-    /// For terms that are likely to have about this mean.
-    pub(super) fn near(expected: f64) -> Self {
-        Self::with_scale(EXPECTED_UNITS / expected)
-    }
-
-    fn with_scale(scale: f64) -> Self {
-        Self { scale: scale.min(f64::MAX), units: Mutex::new(0), amax: Amax::default() }
-    }
-
-    #[inline(always)]
-    pub(super) fn add<S: Real>(&self, (units, amax): Partial<S>, term: S) -> Partial<S> {
-        let rounded = (term.cast::<f64>() * self.scale + ROUNDER).to_bits();
-        let added = rounded.wrapping_sub(ROUNDER.to_bits()).cast_signed();
-        (units.wrapping_add(added), amax.max(term.magnitude_bits()))
-    }
-
-    pub(super) fn merge<S: Real>(&self, (units, amax): Partial<S>) {
-        *lock(&self.units) += i128::from(units);
-        self.amax.raise::<S>(amax);
-    }
-
-    /// The mean of `count` terms, which is infinite unless all were finite. If the unit did not suit
-    /// them, it changes to the finest that does, and they must be added again.
-    pub(super) fn finish<S: Real>(&mut self, count: usize) -> Option<f64> {
-        let amax = std::mem::take(&mut self.amax).get();
+/// The mean of `term` over the `count` elements of some matrices, or infinity if a term is not
+/// finite. It takes a second pass in float64, and if the terms are far from the `expected` mean.
+pub(super) fn mean<S: Real, const N: usize>(
+    team: Team<'_>,
+    matrices: [&Strided<'_>; N],
+    count: usize,
+    expected: f64,
+    term: impl Fn([S; N]) -> S + Sync + Copy,
+) -> f64 {
+    let mut scale = (EXPECTED_UNITS / expected).min(f64::MAX);
+    loop {
+        let (total, amax) = (Mutex::new(0_i128), Amax::default());
+        access::fold::<S, S, S, (u64, S::Bits), N, 0, 0>(
+            team,
+            (matrices, [], []),
+            #[inline(always)]
+            move |(mut units, mut largest), slices, [], []| {
+                let width = slices[0].len();
+                assert!(slices.iter().all(|slice| slice.len() == width));
+                for term in (0..width).map(|at| term(std::array::from_fn(|of| slices[of][at]))) {
+                    units = units.wrapping_add((term.cast::<f64>() * scale + ROUNDER).to_bits());
+                    largest = largest.max(term.magnitude_bits());
+                }
+                (units.wrapping_sub(ROUNDER.to_bits().wrapping_mul(width as u64)), largest)
+            },
+            |(units, largest)| {
+                *lock(&total) += i128::from(units.cast_signed());
+                amax.raise::<S>(largest);
+            },
+        );
+        let (units, amax) = (*lock(&total) as f64 / count as f64, amax.get());
         if amax == 0.0 || amax == f64::INFINITY {
-            *self = Self::with_scale(self.scale);
-            return Some(amax);
+            return amax;
         }
-        let (scale, finest) = (self.scale, Self::with_scale(MOST_UNITS / amax));
-        let mean = std::mem::take(&mut *lock(&self.units)) as f64 / count as f64;
-        let is_enough = S::DTYPE == Dtype::Float32 && mean.abs() >= FEWEST_UNITS;
-        if scale == finest.scale || (scale < finest.scale && is_enough) {
-            return Some(mean / scale);
+        let finest = (MOST_UNITS / amax).min(f64::MAX);
+        let is_enough = S::DTYPE == Dtype::Float32 && units.abs() >= FEWEST_UNITS;
+        if scale == finest || (scale < finest && is_enough) {
+            return units / scale;
         }
-        *self = finest;
-        None
+        scale = finest;
     }
 }

@@ -97,4 +97,11 @@ impl<'a, T: bytemuck::Pod> Buffer<'a, T> {
         // SAFETY: `at` checks the bounds, and the caller rules out other users.
         unsafe { std::slice::from_raw_parts_mut(self.at(range.clone()), range.len()) }
     }
+
+    /// # Safety
+    /// Nothing else may touch the buffer while the result lives.
+    pub(super) unsafe fn all_mut(self) -> &'a mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { self.get_mut(0..self.len) }
+    }
 }

@@ -86,6 +86,26 @@ fn gradients_of_any_size_follow_the_formulas() {
     run(&grafted(), Dtype::Float64, &[(1.3e154, LrScale::GraftAdamW); 3], 0.0);
 }
 
+/// The descent is known whatever the error of O, so this holds ⟨X, O⟩ to far less than that.
+#[test]
+fn a_first_step_descends_by_the_same_share_of_any_gradient() {
+    for [rows, columns] in [[64, 768], [768, 8], [100, 333], [70, 70], [3, 50]] {
+        let noise = Random(1).values(rows * columns);
+        let of_rank_one = (0..noise.len()).map(|at| noise[at / columns] * noise[at % columns]);
+        let with_outlier = [&[1e4], &noise[1..]].concat();
+        for gradient in [of_rank_one.collect(), with_outlier, noise] {
+            let options = Options { muon_split_sizes: None, ..grafted() };
+            let groups = [Group::muon(options, [Parameter::new("w", &[rows, columns])])];
+            let mut weight = vec![0.0_f32; gradient.len()];
+            let outcome = build(&groups).step([Update::new("w", &mut weight, &gradient)]);
+            assert_eq!(outcome, Ok(Outcome::Taken));
+            let descent: f64 = weight.iter().zip(&gradient).map(|(&w, g)| -f64::from(w) * g).sum();
+            let share = descent / norm(&gradient) / (gradient.len() as f64).sqrt();
+            assert!((share / 0.9 - 1.0).abs() < 2e-3, "{rows}x{columns}: {share}");
+        }
+    }
+}
+
 #[test]
 fn it_can_be_switched_on_and_off() {
     let (on, off) = ((1.0, LrScale::GraftAdamW), (1.0, LrScale::MatchRmsAdamW));

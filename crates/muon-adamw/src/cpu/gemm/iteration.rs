@@ -16,27 +16,39 @@ pub(super) trait Engine {
     }
     /// X ← QX + `shift`·X.
     fn apply(&mut self, shift: f64);
+    /// Keeps a copy of R until the next [`Self::apply`], if there is room for one.
+    fn keep_gram(&mut self) -> bool {
+        false
+    }
+    /// The trace of Q times that copy.
+    fn trace_with_gram(&self) -> f64 {
+        f64::NAN
+    }
 }
 
 /// One matrix's way through a recipe, which may take an engine for each precision.
 pub(in crate::cpu) struct Iteration<'a> {
     recipe: &'a Recipe,
     side: usize,
-    prescale: f64,
+    pub prescale: f64,
     gain: f64,
     /// ‖X‖ before the first run.
     pub norm: f64,
+    /// Whether to look for the alignment.
+    aligns: bool,
+    /// The inner product of the result and X / ‖X‖, if a single run gave it as a trace.
+    pub alignment: Option<f64>,
 }
 
 impl<'a> Iteration<'a> {
     /// For an X with this short side, which was multiplied by `prescale`.
-    pub fn new(recipe: &'a Recipe, side: usize, prescale: f64) -> Self {
-        Self { recipe, side, prescale, gain: 0.0, norm: 0.0 }
+    pub fn new(recipe: &'a Recipe, side: usize, prescale: f64, aligns: bool) -> Self {
+        Self { recipe, side, prescale, gain: 0.0, norm: 0.0, aligns, alignment: None }
     }
 
     /// Takes the runs of one precision.
     pub(super) fn advance(&mut self, engine: &mut impl Engine, precision: Precision) {
-        let Self { recipe, side, prescale, ref mut gain, ref mut norm } = *self;
+        let Self { recipe, side, prescale, ref mut gain, ref mut norm, aligns, .. } = *self;
         let runs = recipe.runs.iter().enumerate().filter(|(_, run)| run.precision == precision);
         for (index, run) in runs {
             engine.gram(|norm_squared| {
@@ -50,17 +62,25 @@ impl<'a> Iteration<'a> {
             let shortcut = recipe.shortcut.as_ref().filter(|_| {
                 index == 0 && !(Shortcut::needs_distinct_rows(side) && engine.has_parallel_rows())
             });
+            let mut is_last = index + 1 == recipe.runs.len();
+            let may_be_only = index == 0 && (is_last || shortcut.is_some());
+            let has_gram = aligns && may_be_only && engine.keep_gram();
             run.products.iter().for_each(|product| engine.multiply(product));
             if let Some(shortcut) = shortcut {
                 let trace_before = engine.trace();
                 shortcut.probe.iter().for_each(|product| engine.multiply(product));
                 if Shortcut::is_safe(trace_before, engine.trace(), side) {
                     shortcut.products.iter().for_each(|product| engine.multiply(product));
-                    engine.apply(run.shift);
-                    break;
+                    is_last = true;
                 }
             }
+            if has_gram && is_last {
+                self.alignment = Some(engine.trace_with_gram() / (*gain * *norm));
+            }
             engine.apply(run.shift);
+            if is_last {
+                break;
+            }
         }
     }
 

@@ -2,8 +2,9 @@
 
 use super::job::MatrixJob;
 use super::momentum::Momentum;
-use crate::cpu::access::{self, Strided};
-use crate::cpu::fixed_point::{Mean, Partial};
+use crate::cpu::access::Strided;
+use crate::cpu::fixed_point::mean;
+use crate::cpu::gemm::Iteration;
 use crate::cpu::parallel::Team;
 use crate::cpu::real::{Real, with_real};
 use crate::options::Options;
@@ -29,63 +30,56 @@ fn rule(
     if alignment > 0.0 && factor.is_finite() { factor } else { 0.0 }
 }
 
-/// The orthogonalised matrix O = `gain`·`x` of a direction U, which was multiplied by `prescale`
-/// and then had this `norm`.
-pub(super) struct Orthogonalized<'a> {
-    pub x: &'a Strided<'a>,
-    pub gain: f64,
-    pub prescale: f64,
-    pub norm: f64,
+/// Updates the matrix's statistics, and returns them. `None` without the graft. It comes before the
+/// momentum, so that its arithmetic hides in the wait for the gradient's memory.
+pub(super) fn advance(job: &mut MatrixJob<'_>, team: Team<'_>) -> Option<[f64; 3]> {
+    let (options, count, dtype) = (job.options, job.matrix.rows * job.matrix.columns, job.dtype());
+    let given = job.state.get(GRADIENT_MEAN_SQUARE).map(|mut given| given.value(0, 0));
+    let mut row = job.state.get(GRAFT)?;
+    let (beta, [v, t, w]) = (options.betas[1], [0, 1, 2].map(|column| row.value(0, column)));
+    let measure =
+        || with_real!(dtype, S => mean(team, [&job.input], count, v, |[g]: [S; 1]| g * g));
+    let mean_square = given.unwrap_or_else(measure);
+    let new = [beta * v + (1.0 - beta) * mean_square, t + 1.0, options.momentum * w + 1.0];
+    (0..3).for_each(|column| row.set_value(0, column, new[column]));
+    Some(new)
 }
 
-/// Updates the matrix's statistics, and returns the factor on O. `None` if it has none.
-pub(super) fn advance(
-    job: &mut MatrixJob<'_>,
-    o: &Orthogonalized<'_>,
+/// The factor on O, which is the iteration's gain times `x`.
+pub(super) fn factor(
+    job: &MatrixJob<'_>,
+    statistics: [f64; 3],
+    x: &Strided<'_>,
+    iteration: &Iteration<'_>,
     team: Team<'_>,
-) -> Option<f64> {
-    let (options, shape) = (job.options, [job.matrix.rows, job.matrix.columns]);
-    let given = job.state.get(GRADIENT_MEAN_SQUARE).map(|mut it| it.value(0, 0));
-    let dtype = job.momentum.as_ref().map_or(job.input.dtype, |momentum| momentum.dtype);
-    let [mean_square, mean_product] = with_real!(dtype, S => measure::<S>(job, o, team));
-    let alignment = mean_product / o.norm * o.gain * (shape[0] * shape[1]) as f64;
-
-    let (mut row, beta) = (job.state.get(GRAFT)?, options.betas[1]);
-    let [v, t, w] = [0, 1, 2].map(|column| row.value(0, column));
-    let v = beta * v + (1.0 - beta) * given.unwrap_or(mean_square);
-    let statistics = [v, t + 1.0, options.momentum * w + 1.0];
-    (0..3).for_each(|column| row.set_value(0, column, statistics[column]));
-    Some(rule(options, statistics, shape, o.norm / o.prescale, alignment))
+) -> f64 {
+    let measure = || with_real!(job.dtype(), S => alignment::<S>(job, x, iteration, team));
+    let (shape, norm) =
+        ([job.matrix.rows, job.matrix.columns], iteration.norm / iteration.prescale);
+    rule(job.options, statistics, shape, norm, iteration.alignment.unwrap_or_else(measure))
 }
 
-/// The means of G² and of `prescale`·U·`x`. The workspace no longer holds U, so it is formed again.
-fn measure<S: Real>(job: &MatrixJob<'_>, o: &Orthogonalized<'_>, team: Team<'_>) -> [f64; 2] {
-    let (options, (short, long)) = (job.options, job.matrix.sides());
+/// ⟨X, O⟩, element by element. The workspace no longer holds X, so that is formed again.
+fn alignment<S: Real>(
+    job: &MatrixJob<'_>,
+    x: &Strided<'_>,
+    iteration: &Iteration<'_>,
+    team: Team<'_>,
+) -> f64 {
+    let (&Iteration { prescale, norm, .. }, (short, long)) = (iteration, job.matrix.sides());
     let (momentum, direction) = match &job.momentum {
-        Some(momentum) => (&**momentum, Momentum::<S>::new(options, Some(o.prescale))),
-        None => (&job.input, Momentum::finished(o.prescale)),
+        Some(momentum) => (&**momentum, Momentum::<S>::new(job.options, Some(prescale))),
+        None => (&job.input, Momentum::finished(prescale)),
     };
-    let mean_square = o.norm * o.norm / (short * long) as f64;
-    let of_gradient = mean_square * (1.0 - options.momentum) / o.prescale / o.prescale;
-    let mut means = [of_gradient, mean_square * (short as f64).sqrt()].map(Mean::near);
-    loop {
-        let [squares, products] = &means;
-        access::fold::<S, S, S, [Partial<S>; 2], 3, 0, 0>(
-            team,
-            ([&job.input, momentum, o.x], [], []),
-            #[inline(always)]
-            |[mut first, mut second], [g, m, x], [], []| {
-                for ((&g, &m), &x) in g.iter().zip(m).zip(x) {
-                    first = squares.add(first, g * g);
-                    second = products.add(second, direction.scaled(g, m) * x);
-                }
-                [first, second]
-            },
-            |partials| means.iter().zip(partials).for_each(|(mean, it)| mean.merge::<S>(it)),
-        );
-        if let [Some(first), Some(second)] = means.each_mut().map(|it| it.finish::<S>(short * long))
-        {
-            return [first, second];
-        }
-    }
+    let (count, matrices) = (short * long, [&job.input, momentum, x]);
+    let expected = norm * norm * (short as f64).sqrt() / count as f64;
+    let mean = mean(
+        team,
+        matrices,
+        count,
+        expected,
+        #[inline(always)]
+        move |[g, m, x]| direction.scaled(g, m) * x,
+    );
+    mean / norm * iteration.gain() * count as f64
 }

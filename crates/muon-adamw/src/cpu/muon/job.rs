@@ -46,6 +46,13 @@ pub(super) struct MatrixState<'a> {
     order: Order,
 }
 
+impl MatrixJob<'_> {
+    /// The type that the direction is formed in.
+    pub fn dtype(&self) -> Dtype {
+        self.momentum.as_ref().map_or(self.input.dtype, |momentum| momentum.dtype)
+    }
+}
+
 impl MatrixState<'_> {
     /// The entry of this name, if the options ask for it.
     #[inline(always)]

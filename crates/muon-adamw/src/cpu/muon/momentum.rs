@@ -1,5 +1,6 @@
 //! Before Newton-Schulz: accumulates the momentum, and forms the direction from it.
 
+use super::job::MatrixJob;
 use crate::cpu::access::{self, Strided, StridedMut};
 use crate::cpu::amax::Amax;
 use crate::cpu::parallel::Team;
@@ -12,13 +13,12 @@ const SAFE_OCTAVES: f64 = 30.0;
 /// Writes the direction to `x`, and returns the power of two that it was multiplied by to keep its
 /// squares in range. `None` if it is not finite, which the integer kernels would not notice.
 pub(super) fn load<T: Real>(
-    options: &Options,
-    input: &Strided<'_>,
-    momentum: &mut Option<StridedMut<'_>>,
+    job: &mut MatrixJob<'_>,
     mut x: StridedMut<'_>,
     team: Team<'_>,
 ) -> Option<f64> {
-    let dtype = momentum.as_ref().map_or(input.dtype, |momentum| momentum.dtype);
+    let (dtype, options, input, momentum) =
+        (job.dtype(), job.options, &job.input, &mut job.momentum);
     let mut pass = |rescale| {
         let (amax, momentum) = (Amax::default(), momentum.as_mut());
         with_real!(dtype, S => {

@@ -98,11 +98,14 @@ impl MatrixPlan {
         let mut x =
             Workspace::carve(&mut scratch, [matrix.rows, matrix.columns], job.order, padding);
 
-        let prescale =
-            momentum::load::<T>(options, &job.input, &mut job.momentum, x.strided(), team);
+        let statistics = graft::advance(&mut job, team);
+        let prescale = momentum::load::<T>(&mut job, x.strided(), team);
+        // NorMuon changes the result after the iteration has seen it.
+        let aligns = options.grafts() && options.normuon_beta2.is_none();
+        let side = matrix.sides().0;
+        let mut iteration = Iteration::new(&self.recipe, side, prescale.unwrap_or(1.0), aligns);
         // The orthogonalised matrix is gain·X.
-        let (gain, norm) = prescale.map_or((f64::NAN, f64::NAN), |prescale| {
-            let mut iteration = Iteration::new(&self.recipe, matrix.sides().0, prescale);
+        let gain = prescale.map_or(f64::NAN, |_| {
             for precision in self.recipe.early_precisions() {
                 let early_runs = match precision {
                     Precision::Float64 => float::orthogonalize_copy::<f64, T>,
@@ -111,23 +114,20 @@ impl MatrixPlan {
                 early_runs(&mut x, job.contiguous_order, &mut iteration, scratch, team);
             }
             last_runs(&mut x, &mut iteration, scratch);
-            (iteration.gain(), iteration.norm)
+            iteration.gain()
         });
         if let (Some(moment), Some(beta)) = (&mut job.state.get(ROW_MOMENT), options.normuon_beta2)
         {
             normuon::normalize_rows(&mut x, gain, moment, beta, row_sums, team);
         }
         let mut scale = gain * options.lr_scale.factor(matrix.rows, matrix.columns);
-        if options.grafts() {
-            let prescale = prescale.unwrap_or(1.0);
-            let result = graft::Orthogonalized { x: &x.strided(), gain, prescale, norm };
-            match graft::advance(&mut job, &result, team) {
-                Some(factor) if factor > 0.0 => scale *= factor,
+        if let Some(statistics) = statistics {
+            let factor = graft::factor(&job, statistics, &x.strided(), &iteration, team);
+            scale *= factor;
+            if factor == 0.0 {
                 // X may not be finite, and its signs must not steer cautious decay.
-                _ => {
-                    x.data.fill(T::ZERO);
-                    scale = 0.0;
-                }
+                x.data.fill(T::ZERO);
+                scale = 0.0;
             }
         }
         if is_step {

@@ -6,7 +6,7 @@ use super::PANEL;
 use super::arch::{Vector, load, store};
 use super::microkernel;
 use super::pack::{Line, Packed, SQUARES, Square};
-use super::symmetric::{SQUARE, Symmetric};
+use super::symmetric::{SQUARE, Symmetric, trace_of_product};
 use crate::cpu::gemm::{Engine, Iteration, Workspace, triangle};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::scratch::{Buffer, bytes_for};
@@ -231,6 +231,31 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
             || unsafe {
                 self.slots[Slot::R as usize].has_correlation_above(self.v, Shortcut::PARALLEL)
             },
+        )
+    }
+
+    /// Until `apply`, the buffer of the packed X is free.
+    fn keep_gram(&mut self) -> bool {
+        // SAFETY: no task is running, and these are the only borrows.
+        let (parts, room) =
+            unsafe { (self.slots[Slot::R as usize].parts(), self.by_rows.lines.all_mut()) };
+        let room = bytemuck::cast_slice_mut::<Line, f32>(room);
+        room.get_mut(..parts[0].len() + parts[1].len()).is_some_and(|room| {
+            let (squares, diagonal) = room.split_at_mut(parts[0].len());
+            squares.copy_from_slice(parts[0]);
+            diagonal.copy_from_slice(parts[1]);
+            true
+        })
+    }
+
+    fn trace_with_gram(&self) -> f64 {
+        // SAFETY: no task is running, and these are the only borrows.
+        let (q, kept) =
+            unsafe { (self.slots[Slot::Q as usize].parts(), self.by_rows.lines.all_mut()) };
+        let kept = bytemuck::cast_slice::<Line, f32>(kept).split_at(q[0].len());
+        self.v.enable(
+            #[inline(always)]
+            || trace_of_product(q, kept.into()),
         )
     }
 

@@ -55,6 +55,21 @@ impl<'a> Symmetric<'a> {
         self.diagonal.at(panel * PANEL..(panel + 1) * PANEL)
     }
 
+    /// Its squares and then its diagonal.
+    ///
+    /// # Safety
+    /// The matrix must be finished and at rest.
+    pub(super) unsafe fn parts(self) -> [&'a [f32]; 2] {
+        let panels = self.packed.panels();
+        // SAFETY: the caller's promise.
+        unsafe {
+            [
+                self.squares.get(0..triangle::count(panels) * SQUARE),
+                self.diagonal.get(0..panels * PANEL),
+            ]
+        }
+    }
+
     /// Whether the square of an element off the diagonal exceeds `limit` times the product of the
     /// diagonal elements in its row and its column.
     ///
@@ -141,4 +156,25 @@ impl<'a> Symmetric<'a> {
                 .pack(v, block, panel, |k| (self.square(k.max(panel), k.min(panel)), k < panel));
         }
     }
+}
+
+/// The trace of a product of two matrices, which are given by their [`Symmetric::parts`].
+#[inline(always)]
+pub(super) fn trace_of_product([a, a_diagonal]: [&[f32]; 2], [b, b_diagonal]: [&[f32]; 2]) -> f64 {
+    let mut trace = dot(a_diagonal, b_diagonal);
+    for row in 0..a_diagonal.len() / PANEL {
+        let [start, last, end] = [0, row, row + 1].map(|at| (triangle::count(row) + at) * SQUARE);
+        trace += 2.0 * dot(&a[start..last], &b[start..last]) + dot(&a[last..end], &b[last..end]);
+    }
+    trace
+}
+
+/// In [`PANEL`] chains, whatever the width of the vectors.
+#[inline(always)]
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let mut sums = [0.0; PANEL];
+    for (a, b) in a.as_chunks::<PANEL>().0.iter().zip(b.as_chunks::<PANEL>().0) {
+        (0..PANEL).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    }
+    sums.into_iter().map(f64::from).sum()
 }
