@@ -27,6 +27,8 @@ def _current_program():
         {"ns_dtype": "float32", "nesterov": False, "maximize": True, "amsgrad": True},
         {"ns_dtype": "float64", "normuon_beta2": 0.9, "cautious_decay": True, "betas": (0.8, 0.9)},
         {"ns_coefficients": "polar_express", "lr_scale": "spectral", "weight_decay": 0.3},
+        {"lr_scale": "graft_adamw", "betas": (0.9, 0.999)},
+        {"lr_scale": "graft_adamw", "ns_dtype": "float32", "normuon_beta2": 0.9, "nesterov": False},
     ],
 )
 def test_the_same_steps(tmp_path, options):

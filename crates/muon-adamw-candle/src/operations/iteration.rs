@@ -59,13 +59,21 @@ fn add_scaled(sum: Tensor, term: &Tensor, factor: f64) -> Result<Tensor> {
     if factor == 0.0 { Ok(sum) } else { sum.broadcast_add(&(term * factor)?) }
 }
 
-/// X / (margin·‖X‖ + eps), by way of X / max|X|, whose squares can neither overflow nor vanish.
+/// X / (margin·‖X‖ + eps).
 fn normalize(stack: &Tensor, recipe: &Recipe) -> Result<Tensor> {
-    let tiny =
-        if stack.dtype() == DType::F64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() };
-    let peak = stack.abs()?.max_keepdim(2)?.max_keepdim(1)?.maximum(tiny)?;
+    let [unit, peak, norm] = factored(stack)?;
+    let divisor = ((norm * recipe.norm_margin)? + (peak.recip()? * recipe.eps)?)?;
+    unit.broadcast_div(&divisor.maximum(tiny(stack))?)
+}
+
+/// X / max|X|, whose squares can neither overflow nor vanish; max|X|; and the norm of the first.
+pub(super) fn factored(stack: &Tensor) -> Result<[Tensor; 3]> {
+    let peak = stack.abs()?.max_keepdim(2)?.max_keepdim(1)?.maximum(tiny(stack))?;
     let unit = stack.broadcast_div(&peak)?;
     let norm = unit.sqr()?.sum_keepdim(2)?.sum_keepdim(1)?.sqrt()?;
-    let divisor = ((norm * recipe.norm_margin)? + (peak.recip()? * recipe.eps)?)?;
-    unit.broadcast_div(&divisor.maximum(tiny)?)
+    Ok([unit, peak, norm])
+}
+
+fn tiny(stack: &Tensor) -> f64 {
+    if stack.dtype() == DType::F64 { f64::MIN_POSITIVE } else { f32::MIN_POSITIVE.into() }
 }

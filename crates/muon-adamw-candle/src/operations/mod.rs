@@ -5,6 +5,7 @@
 
 mod adamw;
 mod batch;
+mod graft;
 mod iteration;
 mod muon;
 #[cfg(test)]

@@ -1,19 +1,16 @@
 //! Muon on a batch of parameters of one shape.
 
 use candle_core::{Result, Tensor};
-use muon_adamw::Options;
 use muon_adamw::cpu::NORMUON_EPS;
 use muon_adamw::geometry::{Geometry, Part};
-use muon_adamw::state::{MOMENTUM, ROW_MOMENT};
+use muon_adamw::state::{GRAFT, MOMENTUM, ROW_MOMENT};
+use muon_adamw::{Options, State};
 
 use super::batch::Operands;
-use super::iteration;
+use super::{graft, iteration};
 use crate::types::OrCandle;
 
 pub(super) fn step(options: &Options, batch: &mut [Operands]) -> Result<()> {
-    if options.grafts() {
-        candle_core::bail!("candle's operations have no 'graft_adamw' yet");
-    }
     let directions = batch.iter_mut().map(|each| accumulate(options, each));
     let directions = Tensor::stack(&directions.collect::<Result<Vec<_>>>()?, 0)?;
     let updates = orthogonalize(options, directions, batch)?;
@@ -50,29 +47,42 @@ fn orthogonalize(options: &Options, directions: Tensor, batch: &mut [Operands]) 
         let rows = stack.reshape((count, repeats, period, width))?;
         rows.narrow(2, start, size)?.reshape((count, repeats * size, width))
     };
-    let join = |parts: Vec<Tensor>, width: usize| {
-        let blocks = parts.iter().map(|part| part.reshape((count, repeats, (), width)));
-        Tensor::cat(&blocks.collect::<Result<Vec<_>>>()?, 2)
+    let stacked = |name| {
+        let each: Vec<_> = batch.iter().filter_map(|it| it.state.get(name)).collect();
+        (!each.is_empty()).then(|| Tensor::cat(&each, 0)).transpose()
     };
-    let moments: Vec<_> = batch.iter().filter_map(|it| it.state.get(ROW_MOMENT)).collect();
-    let normuon = options.normuon_beta2.map(|beta| Tensor::cat(&moments, 0).map(|all| (beta, all)));
-    let (normuon, logical) = (normuon.transpose()?, logical.contiguous()?);
+    let (moments, statistics, logical) =
+        (stacked(ROW_MOMENT)?, stacked(GRAFT)?, logical.contiguous()?);
+    let gradients: Vec<_> = batch.iter().map(|each| &each.gradient).collect();
+    let gradients =
+        options.grafts().then(|| transpose(Tensor::stack(&gradients, 0)?)?.contiguous());
+    let grafted = statistics.zip(gradients.transpose()?);
 
-    let (mut updates, mut new_moments) = (Vec::new(), Vec::new());
-    for &part in &geometry.parts {
-        let mut matrices = iteration::orthogonalize(options, &cut(&logical, columns, part)?)?;
-        if let Some((beta, moments)) = &normuon {
-            new_moments.push(normalize_rows(&mut matrices, &cut(moments, 1, part)?, *beta)?);
+    let (mut updates, mut new_state) = (Vec::new(), State::<Vec<Tensor>>::new());
+    for (index, &part) in geometry.parts.iter().enumerate() {
+        let directions = cut(&logical, columns, part)?;
+        let mut matrices = iteration::orthogonalize(options, &directions)?;
+        if let Some((beta, moments)) = options.normuon_beta2.zip(moments.as_ref()) {
+            let new = normalize_rows(&mut matrices, &cut(moments, 1, part)?, beta)?;
+            new_state.entry(ROW_MOMENT).or_default().push(new.reshape((count, repeats, ()))?);
         }
-        updates.push((matrices * options.lr_scale.factor(repeats * part.size, columns))?);
+        if let Some((statistics, gradients)) = &grafted {
+            let old = statistics.reshape((count, (), 3))?.narrow(1, index, 1)?;
+            let gradients = cut(gradients, columns, part)?;
+            let new = graft::rescale(options, &mut matrices, &directions, &gradients, &old)?;
+            new_state.entry(GRAFT).or_default().push(new);
+        }
+        let scaled = (matrices * options.lr_scale.factor(repeats * part.size, columns))?;
+        updates.push(scaled.reshape((count, repeats, (), columns))?);
     }
-    if normuon.is_some() {
-        let moments = join(new_moments, 1)?.reshape((batch.len(), ()))?;
-        for (index, each) in batch.iter_mut().enumerate() {
-            each.state.insert(ROW_MOMENT, moments.get(index)?.force_contiguous()?);
+    for (name, parts) in new_state {
+        let all = Tensor::cat(&parts, 2)?.reshape((batch.len(), ()))?;
+        for (index, Operands { state, .. }) in batch.iter_mut().enumerate() {
+            let new = all.get(index)?.force_contiguous()?.reshape(state[name].shape())?;
+            state.insert(name, new);
         }
     }
-    transpose(join(updates, columns)?.reshape(shape)?)
+    transpose(Tensor::cat(&updates, 2)?.reshape(shape)?)
 }
 
 /// NorMuon: evens out the rows of each matrix and keeps its norm. Returns the new moments.

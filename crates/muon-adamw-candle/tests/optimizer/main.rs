@@ -13,7 +13,11 @@ use muon_adamw_candle::{Config, MuonAdamW, Options, Outcome, Override, Role};
 #[test]
 fn both_back_ends_take_the_steps_of_the_slice_api() -> Result<()> {
     let exact = || Options { ns_dtype: Dtype::Float64, ..Options::default() };
+    let grafted = || Options { lr_scale: LrScale::GraftAdamW, ..exact() };
     let variants = [
+        Options { betas: [0.9, 0.999], eps: 0.1, ns_eps: 0.5, ..grafted() },
+        Options { betas: [0.9, 0.0], nesterov: false, maximize: true, ..grafted() },
+        Options { normuon_beta2: Some(0.9), cautious_decay: true, ..grafted() },
         exact(),
         Options { ns_batch_max_bytes: Some(1), ..exact() },
         Options { nesterov: false, maximize: true, amsgrad: true, ns_batched: false, ..exact() },
@@ -81,6 +85,7 @@ fn a_resume_is_exact_and_a_truncated_file_changes_nothing() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let [path, cut] = ["whole", "cut"].map(|name| folder.path().join(name));
     let options = Options { normuon_beta2: Some(0.9), amsgrad: true, ..Options::default() };
+    let options = Options { lr_scale: LrScale::GraftAdamW, ..options };
     for backend in BACKENDS {
         let [unbroken, model] =
             [Model::new(&SHAPES, DType::BF16)?, Model::new(&SHAPES, DType::BF16)?];
@@ -140,6 +145,29 @@ fn the_size_of_a_muon_gradient_does_not_matter() -> Result<()> {
         assert!(distance(&after(1.0)?, &after(1e-30)?) < 1e-5);
         let untrained = Model::new(&SHAPES, DType::F32)?.values();
         assert!((after(0.0)?[5][0] / untrained[5][0] - 0.998).abs() < 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_back_ends_graft_alike_at_any_size_of_gradient() -> Result<()> {
+    let options = Options { lr: 1.0, ns_dtype: Dtype::Float32, ..Options::default() };
+    let options = Options { lr_scale: LrScale::GraftAdamW, betas: [0.9, 0.999], ..options };
+    for scale in [0.0, 1e-30, 1e-8, 1.0, 1.8e19] {
+        let [native, operations] = BACKENDS.map(|backend| {
+            let (model, mut grads) = (Model::new(&SHAPES, DType::F32)?, GradStore::default());
+            let (var, mut optimizer) = (&model.vars[5], model.optimizer(backend, &options)?);
+            var.set(&var.zeros_like()?)?;
+            for seed in 0..3 {
+                let gradient = (noise(&[8, 20], seed)? * scale)?;
+                grads.insert(var, gradient.to_dtype(DType::F32)?);
+                assert_eq!(optimizer.try_step(&grads)?, Outcome::Taken);
+            }
+            Result::Ok([values(var)])
+        });
+        let (native, operations) = (native?, operations?);
+        let moved = distance(&native, &[vec![0.0; 160]]);
+        assert!((moved > 0.0) == (scale > 0.0) && distance(&native, &operations) <= 2e-5 * moved);
     }
     Ok(())
 }
