@@ -275,3 +275,28 @@ def test_adamws_checkpoint_loads_on_request_as_its_state_is_adopted():
     adopted.adopt_state(old, reset_muon=True)
     assert_same(snapshot(train(loaded, [2]))[0], snapshot(train(adopted, [2]))[0])
     assert loaded.state[params_of(loaded)[0]]["step"] == 3
+
+
+def test_rerouting_to_another_geometry_restarts_only_that_parameter():
+    optimizer = train(AutoMuonAdamW((model := network()).parameters()), [0])
+    optimizer.reroute(overrides={"1.weight": {"muon_split_sizes": (4, 4)}})
+    assert [name for name, p in model.named_parameters() if p not in optimizer.state] == [
+        "1.weight"
+    ]
+    assert on_muon(model, optimizer) == HIDDEN
+
+
+def test_a_second_model_can_be_added_though_it_renames_what_the_overrides_matched():
+    first, second = network(), network()
+    optimizer = AutoMuonAdamW(first.parameters(), overrides={"1.weight": "adamw"})
+    with pytest.warns(UserWarning, match=r"without the overrides \['1.weight'\]"):
+        optimizer.add_param_group({"params": second.parameters()})
+    assert on_muon(first, optimizer) == HIDDEN - {"1.weight"}
+    assert on_muon(second, optimizer) == HIDDEN
+
+
+@pytest.mark.parametrize("options", [{}, {"lr_scale": "spectral"}])
+def test_its_defaults_build_another_like_it(options):
+    defaults = AutoMuonAdamW((model := network()).parameters(), lr=0.3, **options).defaults
+    assert defaults["muon_lr_scale"] == options.get("lr_scale", "graft_adamw")
+    assert AutoMuonAdamW(model.parameters(), **defaults).defaults == defaults

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _core, _groups, compat
-from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, Group, subgroups
+from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, SCALE_KEY, Group, subgroups
+from .._state import schema
 from ..distributed.context import DistributedContext
 from ..routing import Routing
 from ..routing.models import ModelsLike, as_module
@@ -36,6 +37,8 @@ class AutoMuonAdamW(MuonAdamW):
     the modules that the parameters belong to, and routes them as `route` does. Each matrix's update
     is scaled to about the descent that AdamW would make (`lr_scale="graft_adamw"`), so a learning
     rate that was tuned for AdamW carries over. See docs/auto.md.
+
+    When transformers' `Trainer` builds it, `lr`, `betas` and `eps` default to Trainer's arguments.
 
     Args:
         params: Tensors, named tensors or groups. A group that names an `algorithm` keeps it.
@@ -74,14 +77,14 @@ class AutoMuonAdamW(MuonAdamW):
             raise TypeError(
                 f"params is a {type(params).__name__}; pass model.parameters() or groups"
             )
-        if geometry := [name for name in GEOMETRY_OPTIONS if name in options]:
+        if geometry := [name for name in GEOMETRY_OPTIONS if options.get(name)]:
             raise TypeError(f"{geometry[0]} differs by parameter; set it for some with overrides=")
         if isinstance(params, set | frozenset):
             _groups.read_params("params", params)  # It refuses a set, and says why.
         given: list[Any] = list(params)
         if not given:
             raise ValueError("the optimizer got an empty parameter list")
-        options = {"lr_scale": "graft_adamw", "momentum": None, "master_weights": True} | options
+        options = {SCALE_KEY: "graft_adamw", "momentum": None, "master_weights": True} | options
         options.update(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         for name, value in settings_from_trainer(type(self)).items():
             # A subclass may have chosen a value of its own.
@@ -150,7 +153,16 @@ class AutoMuonAdamW(MuonAdamW):
         whole = zero.param_groups if (zero := compat.calling_zero_optimizer()) else groups
         params = list({id(p): p for group in whole for p in group["params"]}.values())
         owners = find_owners(params) if model is None else [model]
-        described, overrides = describe_parameters(params, owners, self.overrides)
+        # An added group can bring other owners, within which the parameters have other names.
+        described, overrides = describe_parameters(params, owners, self.overrides, not start)
+        pairs = zip(self.overrides or (), overrides, strict=True)
+        if unmatched := [key for key, override in pairs if not override.ids]:
+            warnings.warn(
+                f"AutoMuonAdamW routed the added group without the overrides {unmatched}, which "
+                "match nothing in the modules found now; earlier groups keep their routing. "
+                "Overrides whose keys are modules or parameters do not depend on names",
+                stacklevel=4,
+            )
         routes = {}
         if params:
             named = [(f"parameter_{at}", p, described.get(id(p))) for at, p in enumerate(params)]
@@ -205,7 +217,7 @@ class AutoMuonAdamW(MuonAdamW):
         overrides: Overrides | None = None,
         example_inputs: object = None,
     ) -> Routing:
-        """Routes the groups' parameters again. Those that change sides start with fresh state."""
+        """Routes the groups' parameters again. State that no longer fits starts afresh."""
         if model is not None and self._request.lr is not None:  # `from_model` made the groups.
             return super().reroute(model, overrides=overrides, example_inputs=example_inputs)
         if example_inputs is not None:
@@ -222,10 +234,16 @@ class AutoMuonAdamW(MuonAdamW):
         for index, (group, routed) in enumerate(zip(self.param_groups, groups, strict=True)):
             group.update(routed)
             for part in subgroups(index, group):
-                for p in part["params"]:
-                    if (_core.MOMENTUM in self.state.get(p, ())) != (part["algorithm"] == "muon"):
-                        self.state.pop(p, None)
+                self._drop_unfit_state(part["params"], _groups.read_options(index, part))
         return self.routing
+
+    def _drop_unfit_state(self, params: list[Tensor], options: _core.Options) -> None:
+        for p in filter(self.state.get, params):
+            state, entries = self.state[p], schema(p, options)
+            is_same_side = (_core.MOMENTUM in state) == (options.algorithm == "muon")
+            shapes = ((state[e.name].shape, tuple(e.shape)) for e in entries if e.name in state)
+            if not is_same_side or any(found != wanted for found, wanted in shapes):
+                del self.state[p]
 
     def _before_step(self, groups: list[Group]) -> None:
         # ZeroRedundancyOptimizer loads the groups of the rank that saved into every rank.

@@ -22,7 +22,7 @@ Uses = list[tuple[Any, ...]]
 
 
 def describe_parameters(
-    params: Sequence[Tensor], owners: list[nn.Module], overrides: Overrides | None
+    params: Sequence[Tensor], owners: list[nn.Module], overrides: Overrides | None, must_match: bool
 ) -> tuple[dict[int, Uses], list[Override]]:
     """By identity, the uses of those parameters that the owners hold; and the overrides."""
     kinds = Counter(names := [type(owner).__name__ for owner in owners])
@@ -33,7 +33,7 @@ def describe_parameters(
     with read_tree(model) as tree:
         apply_rules(tree)
         mark_boundaries(tree, find_layers(tree), {})
-        resolved = resolve(tree, overrides)
+        resolved = resolve(tree, overrides, must_match)
         for key, *use in describe(tree, lambda parameter: id(parameter) in wanted):
             described[key].append(tuple(use))
     if any(o.options or o.decay is not None or o.algorithm == EXCLUDE for o in resolved):
