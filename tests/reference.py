@@ -143,5 +143,8 @@ class Muon:
         average = u / (1 + mu * w if get("nesterov", True) else w)
         if not (norm := float(average.norm())):
             return 0.0
-        floor = max(math.sqrt(v / (1 - beta2**t)), norm / math.sqrt(u.numel()))
-        return 0.9 * norm / ((floor + get("eps", 1e-8)) * float((average / norm * o).sum()))
+        rms, alignment = norm / math.sqrt(u.numel()), float((average / norm * o).sum())
+        root = max(math.sqrt(v / (1 - beta2**t)), rms)
+        damping = min(max(rms / root * math.sqrt((1 + mu) / (1 - mu)), 0.5), 1)
+        factor = 0.9 * damping * norm / ((root + get("eps", 1e-8)) * alignment)
+        return min(factor, math.sqrt(t * max(u.shape)))

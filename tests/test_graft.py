@@ -70,18 +70,39 @@ def test_it_can_be_turned_on_and_off_in_mid_run(backend):
         torch.testing.assert_close(ours, expected, rtol=0, atol=1e-11)
 
 
-def test_a_steady_gradient_descends_nine_tenths_as_far_as_under_adamw(backend):
-    ours, theirs = (torch.nn.Parameter(torch.zeros(16, 32)) for _ in range(2))
-    ours.grad = theirs.grad = 0.03 * torch.randn(16, 32).sign()
+def descents_against_adamw(backend, gradients, **options):
+    """At each step, our first-order descent along that step's gradient as a share of AdamW's."""
+    ours, theirs = (torch.nn.Parameter(torch.zeros_like(gradients[0])) for _ in range(2))
     optimizers = (
-        MuonAdamW([muon(ours)], ns_backend=backend, **GRAFT),
-        torch.optim.AdamW([theirs], 0.01, weight_decay=0.1),
+        MuonAdamW([muon(ours)], ns_backend=backend, **GRAFT, **options),
+        torch.optim.AdamW([theirs], GRAFT["lr"]),
     )
-    for _ in range(5):
-        for optimizer in optimizers:
+    shares = []
+    for gradient in gradients:
+        for weight, optimizer in zip((ours, theirs), optimizers, strict=True):
+            weight.data.zero_()
+            weight.grad = gradient
             optimizer.step()
-        descents = [float((p.detach() * p.grad).sum()) for p in (ours, theirs)]
-        assert descents[0] == pytest.approx(0.9 * descents[1], rel=1e-3)
+        shares.append(float((ours.detach() * gradient).sum() / (theirs.detach() * gradient).sum()))
+    return shares
+
+
+def test_a_steady_gradient_descends_nine_tenths_as_far_as_under_adamw(backend):
+    shares = descents_against_adamw(backend, [0.03 * torch.randn(16, 32).sign()] * 6)
+    assert shares[1:] == pytest.approx([0.9] * 5, rel=1e-3)  # The first step is at its limit.
+
+
+def test_gradients_that_cancel_descend_half_as_far_as_steady_ones(backend):
+    gradient = 0.03 * torch.randn(16, 32).sign()
+    shares = descents_against_adamw(backend, [gradient, -gradient] * 20, nesterov=False)
+    assert shares[-2:] == pytest.approx([0.45] * 2, rel=1e-3)
+
+
+def test_the_limit_on_a_gradient_of_rank_one_grows_as_the_root_of_the_steps(backend):
+    gradient = torch.randn(32, 1) * torch.randn(1, 64)
+    direction = reference.by_svd(gradient.cpu().double())
+    for step, (ours, _) in enumerate(follow([gradient] * 9, ns_backend=backend), start=1):
+        assert reference.error(ours, -GRAFT["lr"] * (step * 64) ** 0.5 * direction) < 1e-3
 
 
 def test_an_idle_expert_comes_to_rest_and_wakes_with_a_bounded_step(backend):

@@ -16,6 +16,7 @@ COUNTERS: list[str]
 MOST_SKIPS_IN_A_ROW: int
 NORMUON_EPS: float
 GRAFT_FACTOR: float
+GRAFT_MIN_DAMPING: float
 
 @final
 class Geometry:

@@ -53,6 +53,7 @@ mod _core {
         module.add("MOST_SKIPS_IN_A_ROW", state::MOST_SKIPS_IN_A_ROW)?;
         module.add("NORMUON_EPS", muon_adamw::cpu::NORMUON_EPS)?;
         module.add("GRAFT_FACTOR", muon_adamw::cpu::GRAFT_FACTOR)?;
+        module.add("GRAFT_MIN_DAMPING", muon_adamw::cpu::GRAFT_MIN_DAMPING)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

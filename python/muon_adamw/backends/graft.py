@@ -46,7 +46,12 @@ def rescale_(
     correction = -torch.expm1(count * (math.log(beta2) if beta2 else -math.inf))
     average_rms = direction_rms / (1 + mu * weight if options.nesterov else weight)
     # The floor is the update clipping of Adafactor (Shazeer and Stern).
-    denominator = torch.maximum(second_moment.sqrt() / correction.sqrt(), average_rms) + options.eps
+    root = torch.maximum(second_moment.sqrt() / correction.sqrt(), average_rms)
+    noise = math.sqrt((1 - mu) / (1 + mu))
+    damping = (average_rms / root / noise).clamp(_core.GRAFT_MIN_DAMPING, 1)
     alignment = (normalized * updates).mean(dim=(1, 2, 3))
-    factor = _core.GRAFT_FACTOR * (average_rms / denominator) / alignment
-    updates.mul_(factor.where((alignment > 0) & factor.isfinite(), 0).view(-1, 1, 1, 1))
+    factor = _core.GRAFT_FACTOR * damping * (average_rms / (root + options.eps)) / alignment
+    factor = factor.where((alignment > 0) & factor.isfinite(), 0)
+    _, repeats, rows, columns = updates.shape
+    limit = (count * max(repeats * rows, columns)).sqrt()
+    updates.mul_(factor.minimum(limit).view(-1, 1, 1, 1))

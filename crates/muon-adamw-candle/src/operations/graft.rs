@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 use muon_adamw::Options;
-use muon_adamw::cpu::GRAFT_FACTOR;
+use muon_adamw::cpu::{GRAFT_FACTOR, GRAFT_MIN_DAMPING};
 
 use super::iteration::factored;
 
@@ -45,8 +45,11 @@ fn rule(
     let rms = (&norm / ((rows * columns) as f64).sqrt())?;
     // 1 − β₂ᵗ = 2h / (1 + h), which keeps its digits near 0. candle has no expm1.
     let h = (t * (-0.5 * options.betas[1].ln()))?.tanh()?;
-    let root = (v.sqrt()? * ((&h + 1.0)? / (&h * 2.0)?)?.sqrt()?)?;
-    let factor = ((norm * GRAFT_FACTOR)? / ((root.maximum(&rms)? + options.eps)? * alignment)?)?;
+    let root = (v.sqrt()? * ((&h + 1.0)? / (&h * 2.0)?)?.sqrt()?)?.maximum(&rms)?;
+    let noise = ((1.0 - options.momentum) / (1.0 + options.momentum)).sqrt();
+    let damping = ((rms / &root)? / noise)?.clamp(GRAFT_MIN_DAMPING, 1.0)?;
+    let factor = (((norm * GRAFT_FACTOR)? * damping)? / ((root + options.eps)? * alignment)?)?;
+    let limit = (t * rows.max(columns) as f64)?.sqrt()?;
     let is_valid = (alignment.gt(0.0)? * factor.lt(f64::INFINITY)?)?;
-    is_valid.where_cond(&factor, &factor.zeros_like()?)
+    is_valid.where_cond(&factor.minimum(&limit)?, &factor.zeros_like()?)
 }

@@ -21,7 +21,7 @@ pub use amax::amax;
 pub use elementwise::ElementwiseJob;
 pub use gemm::int16::InstructionSet;
 pub use masters::MasterWeight;
-pub use muon::{GRAFT_FACTOR, MuonJob, NORMUON_EPS};
+pub use muon::{GRAFT_FACTOR, GRAFT_MIN_DAMPING, MuonJob, NORMUON_EPS};
 pub use norms::UpdateNorms;
 pub use parallel::{Pool, Threads};
 #[doc(hidden)]

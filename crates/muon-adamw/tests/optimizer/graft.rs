@@ -94,14 +94,16 @@ fn a_first_step_descends_by_the_same_share_of_any_gradient() {
         let of_rank_one = (0..noise.len()).map(|at| noise[at / columns] * noise[at % columns]);
         let with_outlier = [&[1e4], &noise[1..]].concat();
         for gradient in [of_rank_one.collect(), with_outlier, noise] {
-            let options = Options { muon_split_sizes: None, ..grafted() };
+            // This makes the update a hundredth as long, and so keeps it below its limit.
+            let eps = 99.0 * norm(&gradient) / (gradient.len() as f64).sqrt();
+            let options = Options { muon_split_sizes: None, eps, ..grafted() };
             let groups = [Group::muon(options, [Parameter::new("w", &[rows, columns])])];
             let mut weight = vec![0.0_f32; gradient.len()];
             let outcome = build(&groups).step([Update::new("w", &mut weight, &gradient)]);
             assert_eq!(outcome, Ok(Outcome::Taken));
             let descent: f64 = weight.iter().zip(&gradient).map(|(&w, g)| -f64::from(w) * g).sum();
             let share = descent / norm(&gradient) / (gradient.len() as f64).sqrt();
-            assert!((share / 0.9 - 1.0).abs() < 2e-3, "{rows}x{columns}: {share}");
+            assert!((share / 0.009 - 1.0).abs() < 2e-3, "{rows}x{columns}: {share}");
         }
     }
 }

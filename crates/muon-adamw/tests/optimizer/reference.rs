@@ -37,16 +37,18 @@ fn newton_schulz(mut x: Matrix, options: &Options) -> Matrix {
     x
 }
 
-/// The factor on O, from one matrix's gradient, direction and O.
-fn graft([v, t, w]: &mut [f64; 3], [g, u, o]: [&[f64]; 3], options: &Options) -> f64 {
+/// The factor on O, from one matrix's gradient, direction, O and longer side.
+fn graft([v, t, w]: &mut [f64; 3], [g, u, o]: [&[f64]; 3], side: f64, options: &Options) -> f64 {
     let (mu, beta, count) = (options.momentum, options.betas[1], g.len() as f64);
     *v = beta * *v + (1.0 - beta) * (norm(g) / count.sqrt()).powi(2);
     (*t, *w) = (*t + 1.0, mu * *w + 1.0);
     let (size, corrected) = (norm(u), *v / (1.0 - beta.powf(*t)));
     let average = size / if options.nesterov { 1.0 + mu * *w } else { *w };
     let alignment: f64 = u.iter().zip(o).map(|(u, o)| u / size * o).sum();
-    let divisor = (corrected.sqrt().max(average / count.sqrt()) + options.eps) * alignment;
-    if alignment > 0.0 { 0.9 * average / divisor } else { 0.0 }
+    let root = corrected.sqrt().max(average / count.sqrt());
+    let damping = (average / root * ((1.0 + mu) / (1.0 - mu) / count).sqrt()).clamp(0.5, 1.0);
+    let factor = 0.9 * damping * average / ((root + options.eps) * alignment);
+    if alignment > 0.0 { factor.min((*t * side).sqrt()) } else { 0.0 }
 }
 
 /// For each independent matrix, the row-major indices of its entries in the parameter.
@@ -155,7 +157,7 @@ impl Reference {
                     let statistics = self.graft.entry(indices[0][0]).or_insert(start);
                     let g: Vec<f64> = indices.iter().flatten().map(|&at| gradient[at]).collect();
                     let u: Vec<f64> = indices.iter().flatten().map(direction).collect();
-                    graft(statistics, [&g, &u, &x.concat()], options)
+                    graft(statistics, [&g, &u, &x.concat()], rows.max(columns), options)
                 }
             };
             let entries = indices.iter().flatten().zip(x.iter().flatten());

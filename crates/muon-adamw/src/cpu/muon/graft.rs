@@ -12,6 +12,9 @@ use crate::state::{GRADIENT_MEAN_SQUARE, GRAFT};
 
 /// The update's first-order descent, as a share of ‖Û‖² / √v̂.
 pub const GRAFT_FACTOR: f64 = 0.9;
+/// What is left of the update, at least, when successive gradients cancel. Without a floor, the v̂
+/// that a spike leaves would slow a matrix by its square.
+pub const GRAFT_MIN_DAMPING: f64 = 0.5;
 
 /// The factor on O that makes its first-order descent about Adam's, with one second moment for the
 /// matrix. This is grafting (Agarwal et al.), and the floor on √v̂ is Adafactor's update clipping
@@ -25,9 +28,14 @@ fn rule(
 ) -> f64 {
     let norm = norm / if options.nesterov { 1.0 + options.momentum * w } else { w };
     let rms = norm / ((shape[0] * shape[1]) as f64).sqrt();
-    let root = (v / (1.0 - options.betas[1].powf(t))).sqrt();
-    let factor = GRAFT_FACTOR * norm / ((root.max(rms) + options.eps) * alignment);
-    if alignment > 0.0 && factor.is_finite() { factor } else { 0.0 }
+    let root = (v / (1.0 - options.betas[1].powf(t))).sqrt().max(rms);
+    // An average below that of pure noise has no signal to repay a step longer than Adam's.
+    let noise = ((1.0 - options.momentum) / (1.0 + options.momentum)).sqrt();
+    let damping = (rms / root / noise).clamp(GRAFT_MIN_DAMPING, 1.0);
+    let factor = GRAFT_FACTOR * damping * norm / ((root + options.eps) * alignment);
+    // The first steps follow a few batches' noise. This gives a full-rank O an RMS of √t.
+    let limit = (t * shape[0].max(shape[1]) as f64).sqrt();
+    if alignment > 0.0 && factor.is_finite() { factor.min(limit) } else { 0.0 }
 }
 
 /// Updates the matrix's statistics, and returns them. `None` without the graft. It comes before the

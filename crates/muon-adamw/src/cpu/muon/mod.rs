@@ -8,7 +8,7 @@ mod plan;
 mod schedule;
 mod update;
 
-pub use graft::GRAFT_FACTOR;
+pub use graft::{GRAFT_FACTOR, GRAFT_MIN_DAMPING};
 pub use job::MuonJob;
 pub(super) use momentum::Momentum;
 pub use normuon::NORMUON_EPS;
