@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PYO3_PYTHON := $(BIN)/python
 
-.PHONY: demo test lint benchmark build
+.PHONY: demo test lint benchmark quality build
 
 demo: build
 	$(BIN)/muon-adamw train
@@ -25,6 +25,9 @@ lint: $(VENV)/test.done
 
 benchmark: $(VENV)/benchmark.done build
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+quality: $(VENV)/benchmark.done build
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 build: $(VENV)/build.done
 	VIRTUAL_ENV=$(abspath $(VENV)) $(BIN)/maturin develop --release --quiet

@@ -1,0 +1,1 @@
+"""Real data that Python, Debian or a package on PyPI ships."""
