@@ -300,3 +300,56 @@ def test_its_defaults_build_another_like_it(options):
     defaults = AutoMuonAdamW((model := network()).parameters(), lr=0.3, **options).defaults
     assert defaults["muon_lr_scale"] == options.get("lr_scale", "graft_adamw")
     assert AutoMuonAdamW(model.parameters(), **defaults).defaults == defaults
+
+
+def test_a_container_that_nobody_refers_to_does_not_join_two_models():
+    generator = nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 6))
+    critic = nn.Sequential(nn.Linear(6, 16), nn.Linear(16, 1))
+    gc.disable()
+    try:
+        both = nn.Sequential(generator, critic)
+        both.cycle = [both]
+        del both
+        optimizer = AutoMuonAdamW([*generator.parameters(), *critic.parameters()])
+    finally:
+        gc.enable()
+    assert on_muon(generator, optimizer) == {"0.weight"}
+
+
+def test_the_model_that_was_given_still_counts_for_added_groups_and_reroute():
+    model = nn.Sequential(network()[:2], network()[2:])
+    optimizer = AutoMuonAdamW(model[0].parameters(), model=model)
+    optimizer.add_param_group({"params": model[1][0].parameters()})
+    hidden = {"0.1.weight", "1.2.weight_ih", "1.2.weight_hh"}
+    assert on_muon(model, optimizer) == hidden
+    optimizer.reroute()
+    assert on_muon(model, optimizer) == hidden
+
+
+def test_a_replaced_head_and_its_successor_both_show_in_the_routing():
+    optimizer = AutoMuonAdamW((model := network()).parameters())
+    model[3] = nn.Linear(8, 5)
+    optimizer.add_param_group({"params": model[3].parameters()})
+    assert sum(name.startswith("3.weight") for name in optimizer.routing) == 2
+
+
+def test_bare_matrices_bring_a_warning_beside_other_groups_and_when_added():
+    vectors = {"params": [nn.Parameter(torch.ones(3))], "algorithm": "adamw"}
+    with pytest.warns(UserWarning, match="no module"):
+        optimizer = AutoMuonAdamW([{"params": [nn.Parameter(torch.ones(3, 3))]}, vectors])
+    with pytest.warns(UserWarning, match="no module"):
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3, 3))]})
+
+
+def test_a_group_that_a_wrapper_appends_by_itself_trains():
+    model = network()
+    optimizer = AutoMuonAdamW(model[2:].parameters())
+    optimizer.param_groups.append(optimizer.defaults | {"params": list(model[:2].parameters())})
+    assert on_muon(model, optimizer) == HIDDEN
+
+
+def test_a_checkpoint_loads_with_or_without_a_wrappers_prefix():
+    saved = train(AutoMuonAdamW((model := network()).named_parameters()), [0]).state_dict()
+    optimizer = AutoMuonAdamW(nn.DataParallel(model).named_parameters())
+    optimizer.load_state_dict(saved)
+    assert_same(optimizer.state_dict()["state"], saved["state"])

@@ -110,8 +110,9 @@ def collector_paused() -> Iterator[None]:
 def live_instances(is_wanted: Callable[[type], bool]) -> list[Any]:
     """Every live object of the wanted classes. It takes time in proportion to the heap."""
     objects = gc.get_objects()
-    classes = set(filter(is_wanted, set(map(type, objects))))
-    return list(compress(objects, map(classes.__contains__, map(type, objects))))
+    classes = list(map(type, objects))
+    wanted = set(filter(is_wanted, set(classes)))
+    return list(compress(objects, map(wanted.__contains__, classes)))
 
 
 def members_of(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[nn.Module | None]]:

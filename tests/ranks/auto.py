@@ -1,5 +1,7 @@
 """`AutoMuonAdamW` on several ranks trains as it does in one process."""
 
+import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -41,3 +43,22 @@ def the_automatic_optimizer_under_zero_redundancy_optimizer_resumes():
     second.load_state_dict(reloaded(saved[0]))
     train(model, second, range(2, 4))
     assert_as_alone(model, 4)
+
+
+@on_ranks(2)
+def adamws_checkpoint_under_zero_redundancy_optimizer_needs_reset_muon():
+    model = DistributedDataParallel(network())
+    old = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+    train(model, old, range(1))
+    old.consolidate_state_dict()
+    dist.broadcast_object_list(saved := [old.state_dict() if dist.get_rank() == 0 else None])
+    refusing, accepting = (
+        ZeroRedundancyOptimizer(model.parameters(), AutoMuonAdamW, reset_muon=reset)
+        for reset in (False, True)
+    )
+    for optimizer in (refusing, accepting):
+        optimizer.load_state_dict(reloaded(saved[0]))
+    with pytest.raises(ValueError, match="reset_muon=True"):
+        refusing.optim.step()
+    train(model, accepting, range(1, 2))
+    assert any("momentum_buffer" in state for state in accepting.optim.state.values())

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
@@ -15,7 +16,7 @@ from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, SCALE_KEY, Group, subg
 from .._state import schema
 from ..distributed.context import DistributedContext
 from ..routing import Routing
-from ..routing.models import ModelsLike, as_module
+from ..routing.models import Models, ModelsLike, as_module
 from ..routing.overrides import Override, Overrides
 from ..routing.owners import find_owners
 from ..routing.parameters import Uses, describe_parameters, route_parameters
@@ -85,12 +86,12 @@ class AutoMuonAdamW(MuonAdamW):
         if not given:
             raise ValueError("the optimizer got an empty parameter list")
         options = {SCALE_KEY: "graft_adamw", "momentum": None, "master_weights": True} | options
-        options.update(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        options.update(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         for name, value in settings_from_trainer(type(self)).items():
             # A subclass may have chosen a value of its own.
             if options[name] == inspect.signature(AutoMuonAdamW).parameters[name].default:
                 options[name] = value
-        super().__init__([], maximize=maximize, **options)
+        super().__init__([], amsgrad=bool(amsgrad), maximize=bool(maximize), **options)
         self.defaults.update(
             foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused
         )
@@ -99,6 +100,7 @@ class AutoMuonAdamW(MuonAdamW):
         self._uses: dict[tuple[int, int], Uses] = {}
         """By group index and position, because Accelerate replaces the tensors for FSDP2."""
         self._own_routes: list[Any] = []
+        self._models: weakref.WeakValueDictionary[str, nn.Module] = weakref.WeakValueDictionary()
         module = None if model is None else as_module(model)
         self._add_groups(given if isinstance(given[0], dict) else [{"params": given}], module)
         if module is not None and "process_group" not in options:
@@ -111,11 +113,31 @@ class AutoMuonAdamW(MuonAdamW):
         own = ("reset_muon", "_uses", "_own_routes")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_models", weakref.WeakValueDictionary())  # A copy has other modules.
+
+    def _owners(self, params: list[Tensor], model: nn.Module | None) -> list[nn.Module]:
+        """The model that was last given as `model`, and a search for what that does not hold."""
+        if model is not None:
+            self._models.clear()
+            self._models.update(
+                model.named_children() if isinstance(model, Models) else {"": model}
+            )
+            return [model]
+        if not (known := dict(self._models)):
+            return find_owners(params)
+        model = known[""] if "" in known else Models(known)
+        held = set(map(id, model.parameters()))
+        others = [parameter for parameter in params if id(parameter) not in held]
+        return [model, *(find_owners(others) if others else ())]
+
     def _add_groups(self, given: list[Any], model: nn.Module | None = None) -> None:
         old = self.param_groups
         new = [self._unrouted(index, group) for index, group in enumerate(given, len(old))]
-        uses = self._route(old + new, len(old), model)
-        super()._add_groups(new)
+        with compat.collector_paused():
+            uses = self._route(old + new, len(old), model)
+            super()._add_groups(new)
         self._uses.update(uses)
         for index, group in enumerate(given, len(old) - len(given)):
             group.pop("lr_scale", None)
@@ -152,7 +174,7 @@ class AutoMuonAdamW(MuonAdamW):
         # Each rank of ZeroRedundancyOptimizer has a part of the model, and must see the whole.
         whole = zero.param_groups if (zero := compat.calling_zero_optimizer()) else groups
         params = list({id(p): p for group in whole for p in group["params"]}.values())
-        owners = find_owners(params) if model is None else [model]
+        owners = self._owners(params, model)
         # An added group can bring other owners, within which the parameters have other names.
         described, overrides = describe_parameters(params, owners, self.overrides, not start)
         pairs = zip(self.overrides or (), overrides, strict=True)
@@ -168,10 +190,16 @@ class AutoMuonAdamW(MuonAdamW):
             named = [(f"parameter_{at}", p, described.get(id(p))) for at, p in enumerate(params)]
             routing = route_parameters(named, overrides, self._request.per_head)
             routes = _routes_of(routing.param_groups)
-            matrices = [p for p in params if p.ndim > 1]
-            is_owned = any(id(p) in described for p in matrices)
-            if matrices and all(group["algorithm"] == AUTO for group in groups) and not start:
-                _warn_of_adamw(routing, is_owned)
+            sides = {
+                routes[id(p)][0] if group.get("algorithm", AUTO) == AUTO else group["algorithm"]
+                for group in whole
+                for p in group["params"]
+            }
+            matrices = [id(p) for group in undecided for p in group["params"] if p.ndim > 1]
+            if matrices and "muon" not in sides:
+                _warn_of_adamw(routing, is_owned=not described.keys().isdisjoint(matrices))
+            elif routing.advice and matrices and not start:
+                warnings.warn(routing.advice, stacklevel=4)
             logger.info(
                 "AutoMuonAdamW: %(muon)d elements on Muon, %(adamw)d on AdamW", routing.numel
             )
@@ -224,6 +252,7 @@ class AutoMuonAdamW(MuonAdamW):
             raise TypeError(
                 "example_inputs is for the groups that from_model builds; use overrides="
             )
+        self._take_appended_groups()
         before, groups = self.overrides, [dict(group) for group in self.param_groups]
         self._request.overrides = before if overrides is None else copy(overrides)
         try:
@@ -235,7 +264,19 @@ class AutoMuonAdamW(MuonAdamW):
             group.update(routed)
             for part in subgroups(index, group):
                 self._drop_unfit_state(part["params"], _groups.read_options(index, part))
+        self._own_routes = [g.get(ROUTES_KEY) for g in groups] if self._own_routes else []
         return self.routing
+
+    def _take_appended_groups(self) -> None:
+        """Wrappers such as SAM share the list of groups, and append to it by themselves."""
+        groups = self.param_groups
+        start = next((at for at, group in enumerate(groups) if "algorithm" not in group), None)
+        if start is not None:
+            appended, groups[start:] = groups[start:], []
+            try:
+                self._add_groups(appended)
+            finally:
+                groups[start:] = appended
 
     def _drop_unfit_state(self, params: list[Tensor], options: _core.Options) -> None:
         for p in filter(self.state.get, params):
@@ -249,7 +290,21 @@ class AutoMuonAdamW(MuonAdamW):
         # ZeroRedundancyOptimizer loads the groups of the rank that saved into every rank.
         for group, routes in zip(groups, self._own_routes, strict=False):
             group.update({ROUTES_KEY: routes} if routes else {})
+        if self._own_routes and not self.reset_muon:
+            self._refuse_state_of_the_other_side()
+        self._take_appended_groups()
         super()._before_step(groups)
+
+    def _refuse_state_of_the_other_side(self) -> None:
+        """ZeroRedundancyOptimizer loads state without `load_state_dict`, and so without checks."""
+        for part in self._subgroups():
+            foreign = "exp_avg" if part["algorithm"] == "muon" else _core.MOMENTUM
+            if any(foreign in self.state.get(p, ()) for p in part["params"]):
+                raise ValueError(
+                    f"a parameter on {part['algorithm']} has {foreign} from a checkpoint of AdamW, "
+                    "or of other routing, and no step was taken. Pass the overrides that it was "
+                    "saved with, or reset_muon=True to start such parameters afresh"
+                )
 
     def load_state_dict(self, state_dict: dict[str, Any], *, reset_muon: bool = False) -> None:
         """Loads a checkpoint with its routing; with `reset_muon`, also one of AdamW."""
@@ -292,16 +347,14 @@ def _routes_of(groups: list[Group]) -> dict[int, tuple[Any, ...]]:
 
 def _warn_of_adamw(routing: Routing, is_owned: bool) -> None:
     """A model never falls back to AdamW in silence."""
-    message = routing.advice
+    message = routing.advice or (
+        "AutoMuonAdamW found no hidden matrix, so all parameters go to AdamW. If they are only a "
+        "part of a model, pass it as model=. print(optimizer.routing) gives the reasons, and "
+        "overrides= changes them"
+    )
     if not is_owned:
         message = (
             "AutoMuonAdamW found no module that holds its matrices, so all of them go to AdamW; "
             "pass the model as model=, or give a group algorithm='muon'"
         )
-    elif not (message or routing.numel["muon"]):
-        message = (
-            "AutoMuonAdamW found no hidden matrix, so all parameters go to AdamW; "
-            "print(optimizer.routing) gives the reasons, and overrides= changes them"
-        )
-    if message:
-        warnings.warn(message, stacklevel=5)
+    warnings.warn(message, stacklevel=5)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _core
+from .. import _core, compat
 from .._groups import (
     ROUTES_KEY,
     SCALE_KEY,
@@ -156,8 +156,11 @@ def _refuse_unclaimed_state(groups: list[Group], state: Mapping[Any, State]) -> 
 
 def _names(group: Group) -> Sequence[str | None]:
     names = group.get("param_names") or ()
-    if len(names) > len(group["params"]):  # One rank's part of a ZeroRedundancyOptimizer.
+    if len(names) != len(group["params"]):  # As in one rank's part of a ZeroRedundancyOptimizer.
         names = ()
+    if ROUTES_KEY in group:  # These are the user's own, and show how the model was wrapped.
+        wrappers = ("module", *compat.WRAPPED_CHILDREN)
+        names = [".".join(k for k in str(name).split(".") if k not in wrappers) for name in names]
     return [str(name) for name in names] or [None] * len(group["params"])
 
 

@@ -1,6 +1,5 @@
 """Routes bare parameters, by finding the live modules that they belong to."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -20,12 +19,8 @@ def find_owners(params: Sequence[Tensor]) -> list[nn.Module]:
     its blocks would seem to end in a head, as when only adapters or the top layers train.
     """
     positions = {id(parameter): at for at, parameter in enumerate(params)}
+    compat.collect_garbage()  # Or a container that nobody refers to would count in some runs.
     owners = _outermost(positions)
-    if sum(map(len, owners.values())) > len(set().union(*owners.values())):
-        # A container that nobody refers to may or may not have been collected yet.
-        owners.clear()
-        gc.collect()
-        owners = _outermost(positions)
     holders = defaultdict(list)
     for held in owners.values():
         for at in held:
@@ -55,28 +50,34 @@ def _outermost(positions: dict[int, int]) -> dict[nn.Module, set[int]]:
     def below(module: nn.Module) -> dict[int, nn.Module]:
         found = {id(module): module}
         for each in (queue := [module]):
-            new = {k: child for k, child in relevant_children[id(each)].items() if k not in found}
-            found.update(new)
-            queue += new.values()
+            for key, child in relevant_children[id(each)].items():
+                if key not in found:
+                    found[key] = child
+                    queue.append(child)
         return found
 
-    def held_by(module: nn.Module) -> set[int]:
-        return set().union(*(direct.get(key, ()) for key in below(module)))
+    def held_by(modules: dict[int, nn.Module]) -> set[int]:
+        return set().union(*map(direct.__getitem__, modules.keys() & direct.keys()))
 
     roots = [module for module in holders if not parents[id(module)]]
-    reached = set().union(*map(below, roots))
+    descendants = {id(root): below(root) for root in roots}
+    reached = set().union(*descendants.values())
     # A child that refers back to its parent leaves neither without a parent.
     for module in sorted((m for m in holders if id(m) not in reached), key=_count_modules_first):
         if id(module) not in reached:
             roots.append(module)
-            reached.update(below(module))
+            reached.update(descendants.setdefault(id(module), below(module)))
 
     owners = {}
+    shares = sum(map(len, direct.values())) > len(set().union(*direct.values()))
+    shares |= any(len(parents[id(module)]) > 1 for module in holders)
     for module in roots:
-        held, path = held_by(module), {id(module): module}
+        held, path = held_by(descendants[id(module)]), {id(module): module}
         while True:
             children = [c for key, c in relevant_children[id(module)].items() if key not in path]
-            whole = [child for child in children if len(held_by(child)) == len(held)]
+            # Two children hold different parameters, unless some are shared.
+            candidates = children if shares or len(children) == 1 else ()
+            whole = [child for child in candidates if len(held_by(below(child))) == len(held)]
             if len(whole) != 1 or id(module) in below(whole[0]):
                 break
             module = path[id(whole[0])] = whole[0]

@@ -60,9 +60,11 @@ def route_parameters(
     params: Sequence[tuple[str, Tensor, Uses | None]], overrides: list[Override], per_head: bool
 ) -> Routing:
     """Takes each parameter with its uses, and a name for when it has none."""
-    described, named = [], {}
+    described = []
+    named: dict[str, Tensor] = {}
     for name, p, uses in params:
-        for use in uses or [(name, p.shape, "unknown", None, False, p.element_size())]:
-            described.append((id(p), *use))
-            named[use[0]] = p
+        for key, *use in uses or [(name, p.shape, "unknown", None, False, p.element_size())]:
+            if named.setdefault(key, p) is not p:  # Such as a head, and the one that replaced it.
+                named[key := f"{key}#{len(named)}"] = p
+            described.append((id(p), key, *use))
     return Routing(_core.route(described, overrides, per_head), overrides, named)  # type: ignore[arg-type]

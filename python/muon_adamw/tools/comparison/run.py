@@ -1,6 +1,5 @@
 """One training run, and what is measured in it."""
 
-import gc
 import math
 import time
 import weakref
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ... import compat
 from ...optimizer import MuonAdamW
 from ..training.loop import Trainer, muon_backends
 from .batches import tensors_in
@@ -89,7 +89,7 @@ def train_run(
     left = [weakref.ref(item) for item in (trainer.optimizer, *trainer.model.modules())]
     del trainer
     if any(reference() is not None for reference in left):
-        gc.collect()
+        compat.collect_garbage()
     run.total_seconds = time.perf_counter() - started
     return run
 
