@@ -13,7 +13,7 @@ from .contest import Row
 from .contestants import BASELINE
 from .table import RATE_NAMES
 
-_COLUMNS = 4
+_COLUMNS = 5
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 _BASELINE_COLOUR = "#777777"
@@ -24,7 +24,7 @@ def draw(rows: Sequence[Row], contestants: Sequence[str], path: Path) -> None:
     colours = {BASELINE: _BASELINE_COLOUR, **dict(zip(contestants, itertools.cycle(_COLOURS)))}
     columns = min(_COLUMNS, len(panels))
     lines = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(max(2.7 * columns, 6), 2.1 * lines + 0.6), layout="constrained")
+    figure = Figure(figsize=(max(2.4 * columns, 6), 2.1 * lines + 0.6), layout="constrained")
     for place, panel in enumerate(panels, start=1):
         _draw_task(figure.add_subplot(lines, columns, place), panel, colours)
     figure.legend(
