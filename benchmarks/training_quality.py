@@ -13,7 +13,7 @@ import torch
 
 from muon_adamw import MuonAdamW
 from muon_adamw.tools.comparison.summary import MeanStd
-from muon_adamw.tools.training.checkpoint import RunConfig
+from muon_adamw.tools.training.config import RunConfig
 from muon_adamw.tools.training.loop import Trainer
 from muon_adamw.tools.training.model import ByteGPT, next_byte_loss
 from muon_adamw.tools.training.text import Text

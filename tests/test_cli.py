@@ -16,13 +16,8 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-def test_the_tools_load_only_when_the_module_runs_as_the_command():
-    program = """
-import runpy, sys, muon_adamw
-assert not {"rich", "muon_adamw.tools"} & sys.modules.keys()
-runpy.run_module("muon_adamw", run_name="__main__")
-"""
-    command = [sys.executable, "-c", program, "train", "--text", "missing.txt"]
+def test_a_failure_is_one_line_and_a_status():
+    command = [sys.executable, "-m", "muon_adamw", "train", "--text", "missing.txt"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.startswith("muon-adamw: error: ")

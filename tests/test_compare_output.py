@@ -17,8 +17,9 @@ import pytest
 import torch
 from tiny_task import batches, loss, make_model, task
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from muon_adamw import Grid, compare
+from muon_adamw import Grid, MuonAdamW, compare
 from muon_adamw.tools.cli import main
 from muon_adamw.tools.comparison.chart import loss_charts, update_chart
 from muon_adamw.tools.comparison.digest import digest
@@ -192,6 +193,20 @@ def test_the_command_enters_the_chosen_class_on_a_users_task(command):
     assert command("tiny_task:task --optimizer AutoMuonAdamW")[0] == 0
     results = json.loads(Path("comparison/results.json").read_text())
     assert list(results["summary"]["standings"]) == ["AdamW", "AutoMuonAdamW"]
+
+
+def test_the_command_passes_options_to_the_hybrid(command):
+    seen = set()
+
+    def record(optimizer, args, kwargs):
+        if isinstance(optimizer, MuonAdamW):
+            group = optimizer.param_groups[0]
+            seen.add((group["momentum"], group["nesterov"], group["ns_backend"]))
+
+    options = "--option momentum=0.5 --option nesterov=false --option ns_backend=torch"
+    with register_optimizer_step_pre_hook(record):
+        assert command(f"tiny_task:task --steps 1 {options}")[0] == 0
+    assert seen == {(0.5, False, "torch")}
 
 
 def test_the_command_runs_the_built_in_model_and_notices_an_edited_text(command):

@@ -5,7 +5,7 @@ import threading
 import torch
 from torch import Tensor
 
-from . import _core
+from . import _core, compat
 from ._tensors import NAMES, on_host, storage_fault
 from .backends import Backends, programs
 
@@ -13,7 +13,7 @@ _MOST_BYTES_KEPT = 1 << 28
 _per_thread = threading.local()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@compat.never_compiled
 def _orthogonalize(
     matrix: Tensor, options: _core.Options, dtype: torch.dtype, compiled: bool
 ) -> Tensor:

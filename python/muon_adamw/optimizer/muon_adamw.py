@@ -238,7 +238,7 @@ class MuonAdamW(torch.optim.Optimizer):
         self._take_step()
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @compat.never_compiled
     def _take_step(self) -> None:
         groups, policy, ranks = self.param_groups, self.on_nonfinite, Ranks()
         if self._distributed.takes_part(groups):

@@ -30,7 +30,7 @@ class _Link:
         pair = self.original, self.copies[0]
         return [(compat.version_counter(t), t.is_cpu and t.item()) for t in pair]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @compat.never_compiled
     def synchronize(self) -> None:
         stamps = self._stamps()
         if stamps == self._seen:

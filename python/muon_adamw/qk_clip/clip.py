@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from .. import compat
 from .._dtensors import local
 from .._wrappers import unwrap_optimizer
 from . import torch_attention, transformers_attention
@@ -150,7 +151,7 @@ class QKClip:
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         self._skipped_before_step = getattr(optimizer, "skipped_steps", 0)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @compat.never_compiled
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         # GradScaler calls a fused optimizer even after an overflow, and tells it by found_inf.
         skipped = getattr(optimizer, "skipped_steps", 0) > self._skipped_before_step

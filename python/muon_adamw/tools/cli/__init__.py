@@ -1,28 +1,28 @@
 """The `muon-adamw` command.
 
-A subcommand is a module whose `add_parser(subparsers)` sets `run`: a function of the parsed
-arguments, which raises if it fails.
+A subcommand has its options in `parser`, and a module of its own name, whose `run(arguments)`
+raises if it fails. That module is imported only then, because it needs PyTorch.
 """
 
-import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
-from . import audit, compare, train
 from .errors import describe, printable
+from .parser import build_parser
 
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
-    parser = _build_parser()
+    parser = build_parser()
     arguments = parser.parse_args(argv)
-    if "run" not in arguments:
+    if arguments.command is None:
         parser.print_help()
         return 0
     try:
-        arguments.run(arguments)
+        importlib.import_module(f".{arguments.command}", __name__).run(arguments)
     except KeyboardInterrupt as interrupt:
         print(printable(f"muon-adamw: interrupted. {interrupt}".strip()), file=sys.stderr)
         return _INTERRUPTED
@@ -32,17 +32,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"muon-adamw: error: {describe(error)}", file=sys.stderr)
         return 1
     return 0
-
-
-def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="muon-adamw", description="The hybrid Muon + AdamW optimizer for PyTorch."
-    )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for subcommand in (train, compare, audit):
-        subcommand.add_parser(subparsers)
-    for subparser in subparsers.choices.values():
-        subparser.add_argument(
-            "--traceback", action="store_true", help="show where an error came from"
-        )
-    return parser

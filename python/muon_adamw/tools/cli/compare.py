@@ -1,6 +1,7 @@
 """`muon-adamw compare`: a fair comparison of a hybrid optimizer and AdamW."""
 
 import argparse
+import ast
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,39 +18,8 @@ from ..training.model import ByteGPT, next_byte_loss
 from ..training.text import Text
 from .errors import printable
 from .loader import load_function
-from .options import add_text_and_device, at_least
 
 _QUICK_DIVISOR = 5
-
-
-def add_parser(subparsers: Any) -> None:
-    summary = "tune the hybrid and AdamW with equal budgets, and report which trains better"
-    parser = subparsers.add_parser("compare", help=summary, description=summary)
-    add = parser.add_argument
-    add(
-        "task",
-        nargs="?",
-        metavar="package.module:function",
-        help="returns a dict of arguments for muon_adamw.compare (default: a byte-level GPT)",
-    )
-    add_text_and_device(parser)
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="where results go, and are continued from (default: comparison, or comparison-quick)",
-    )
-    add(
-        "--optimizer",
-        choices=HYBRIDS,
-        help="what faces AdamW (default: AutoMuonAdamW on the built-in model; MuonAdamW on your "
-        "task, or with --separate-rates)",
-    )
-    add("--quick", action="store_true", help="a smaller GPT, or a fifth of your task's steps")
-    add("--steps", type=at_least(1), help="length of each run")
-    add("--seeds", type=at_least(2), help="fresh seeds to rerun the winners on (default: 3)")
-    add("--separate-rates", action="store_true", help="tune the two learning rates apart")
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -65,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     for name in ("out", "device", "steps", "seeds"):
         if (value := getattr(arguments, name)) is not None:
             keywords[name] = value
+    given = {name: _literal(value) for name, value in arguments.option}
+    keywords["options"] = {**(keywords.get("options") or {}), **given}
     out = Path(keywords.pop("out", None) or "comparison" + "-quick" * arguments.quick)
     grid = keywords.get("muon_grid", GRID)
     if arguments.separate_rates and grid.adamw_lr is None:
@@ -75,6 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise KeyboardInterrupt("The same command continues from the finished runs.") from None
     print(f"\n{comparison}")
     print(printable(f"Report: {out / REPORT}"))
+
+
+def _literal(text: str) -> Any:
+    """A Python value such as 0.9 or (0.9, 0.99), or else the text itself."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
 
 
 def _built_in_task(text: Text, quick: bool, optimizer: type[MuonAdamW]) -> dict[str, Any]:

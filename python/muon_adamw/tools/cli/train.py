@@ -14,39 +14,17 @@ from typing import Any
 import torch
 
 from ...optimizer import MuonAdamW
-from ..training.checkpoint import Checkpoint, RunConfig
+from ..training.checkpoint import Checkpoint
+from ..training.config import RunConfig
 from ..training.devices import resolve_device
 from ..training.loop import Trainer, muon_backends
 from ..training.model import ByteGPT, next_byte_loss
 from ..training.progress import StepProgress
 from ..training.text import Text, TextChangedError
 from .errors import printable
-from .options import add_text_and_device, at_least
 
 _VALIDATION_BATCHES = 16
 _LOG_LINES = 10
-
-
-def add_parser(subparsers: Any) -> None:
-    summary = "train a small byte-level GPT with MuonAdamW"
-    parser = subparsers.add_parser("train", help=summary, description=summary)
-    add_text_and_device(parser)
-    add = parser.add_argument
-    add("--steps", type=at_least(1), help=f"length of the run (default: {RunConfig.steps})")
-    add("--lr", type=at_least(0.0), help=f"peak learning rate (default: {RunConfig.lr})")
-    add("--weight-decay", type=at_least(0.0), help=f"(default: {RunConfig.weight_decay})")
-    add("--seed", type=at_least(0), help=f"of weights and data order (default: {RunConfig.seed})")
-    add("--checkpoint", type=Path, metavar="FILE", help="save here (default: save nothing)")
-    add("--save-every", type=at_least(1), default=100, metavar="STEPS", help="(default: 100)")
-    add(
-        "--resume",
-        type=Path,
-        nargs="?",
-        const=True,
-        metavar="FILE",
-        help="continue from FILE, or from --checkpoint, and keep saving there",
-    )
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -8,22 +8,12 @@ from typing import Any, BinaryIO
 
 import torch
 
+from .config import RunConfig
 from .files import write_atomically
 
 _FORMAT = "muon-adamw train 1"
 # Ours take 6 MB. A large model's checkpoint, given by mistake, is refused without reading it.
 _MAX_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class RunConfig:
-    """What a run of `train` was asked to do."""
-
-    text: str | None = None
-    steps: int = 500
-    lr: float = 0.01
-    weight_decay: float = 0.1
-    seed: int = 0
 
 
 @dataclass(frozen=True)
