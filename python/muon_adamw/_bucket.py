@@ -42,6 +42,10 @@ class Bucket:
     entries: Schema = field(default_factory=list)
     """The first parameter's schema. The others' differ only in their shapes."""
     has_new_state: bool = False
+    skip: Tensor | None = None
+    """Under `capturable`, a float32 scalar on the device: 1 if this step must change nothing."""
+    device_steps: Tensor | None = None
+    """Under `capturable`, the group's `steps_taken` before this step, as int64 on the device."""
 
     def __post_init__(self) -> None:
         first = self.params[0]
