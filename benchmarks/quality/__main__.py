@@ -13,7 +13,7 @@ import torch
 
 from . import tasks
 from .chart import draw
-from .contest import contest
+from .contest import OFFSETS, contest
 from .contestants import BASELINE, CONTESTANTS, DEFAULT
 from .runs import Runs
 from .table import report
@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add(
         "--tasks",
         nargs="+",
-        choices=tasks.NAMES,
+        choices=tasks.NAMES + tasks.ON_REQUEST,
         default=tasks.NAMES,
         metavar="NAME",
         help="%(choices)s",
@@ -42,6 +42,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="%(choices)s",
     )
     add("--seeds", type=int, help="for every task (default: three, or one where a run is costly)")
+    add("--best-only", action="store_true", help="leave out the neighbours of AdamW's best rate")
     add("--cache", type=Path, default=_FOLDER / "runs.json", help="default: %(default)s")
     add("--chart", type=Path, default=_FOLDER / "quality.png", help="default: %(default)s")
     add("--threads", type=int, default=1, help="default: %(default)s")
@@ -56,10 +57,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.set_num_threads(arguments.threads)
     runs = Runs(arguments.cache)
     contestants = list(dict.fromkeys(arguments.contestants))
+    offsets = (0,) if arguments.best_only else OFFSETS
     rows = [
         row
         for name in dict.fromkeys(arguments.tasks)
-        for row in contest(runs, name, contestants, arguments.seeds)
+        for row in contest(runs, name, contestants, arguments.seeds, offsets)
     ]
     print(report(rows, contestants))
     draw(rows, contestants, arguments.chart)

@@ -30,7 +30,13 @@ class Row:
         return judge(*(costs(self.task, self.scores[name]) for name in (contestant, BASELINE)))
 
 
-def contest(runs: Runs, name: str, contestants: Sequence[str], seeds: int | None) -> list[Row]:
+def contest(
+    runs: Runs,
+    name: str,
+    contestants: Sequence[str],
+    seeds: int | None,
+    offsets: Sequence[int] = OFFSETS,
+) -> list[Row]:
     task = tasks.load(name)
     seeds = seeds or task.seeds
 
@@ -53,7 +59,7 @@ def contest(runs: Runs, name: str, contestants: Sequence[str], seeds: int | None
             lr(best + offset),
             {each: scores(each, best + offset, seeds) for each in (BASELINE, *contestants)},
         )
-        for offset in OFFSETS
+        for offset in offsets
     ]
 
 

@@ -27,7 +27,7 @@ def _deciding_scores(rows: Sequence[Row], contestants: Sequence[str]) -> str:
     lines = [["Task", "Rate", BASELINE, *(cell for c in contestants for cell in (c, "Verdict"))]]
     for row in rows:
         metric = row.task.metric
-        line = [*_labels(row, metric), _figure(row.scores[BASELINE], metric)]
+        line = [*_labels(row, metric, rows), _figure(row.scores[BASELINE], metric)]
         for contestant in contestants:
             verdict = row.verdict(contestant)
             mark = "**" if verdict in _LOSSES else ""
@@ -43,7 +43,7 @@ def _other_scores(rows: Sequence[Row], contestants: Sequence[str]) -> str:
         for metric in finished[0] if finished else ():
             if metric != row.task.metric:
                 figures = (_figure(seeds, metric) for seeds in row.scores.values())
-                lines.append([*_labels(row, metric), *figures])
+                lines.append([*_labels(row, metric, rows), *figures])
     return _markdown([["Task", "Rate", BASELINE, *contestants], *lines]) if lines else ""
 
 
@@ -60,9 +60,9 @@ def _tally(rows: Sequence[Row], contestant: str) -> str:
     )
 
 
-def _labels(row: Row, metric: str) -> list[str]:
+def _labels(row: Row, metric: str, rows: Sequence[Row]) -> list[str]:
     rate = f"{row.lr:.1e}".replace("e-0", "e-")
-    task = f"{row.task.title} ({metric})" if row.offset == min(RATE_NAMES) else ""
+    task = f"{row.task.title} ({metric})" if row.offset == rows[0].offset else ""
     return [task, f"{rate} (best)" if row.offset == 0 else rate]
 
 

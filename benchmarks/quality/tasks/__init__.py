@@ -19,6 +19,7 @@ NAMES = (
     "language_model",
     "language_model_lora",
 )
+ON_REQUEST = ("gpt_wide",)
 
 
 def load(name: str) -> Task:

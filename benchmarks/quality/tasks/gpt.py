@@ -15,11 +15,17 @@ TEST_BATCHES = 32
 
 
 def pretrain(
-    optimizer_class: OptimizerClass, lr: float, seed: int, *, steps: int, windows: int
+    optimizer_class: OptimizerClass,
+    lr: float,
+    seed: int,
+    *,
+    steps: int,
+    windows: int,
+    width: int = 64,
 ) -> Scores:
     text = Text()
     torch.manual_seed(seed)
-    model = ByteGPT(layers=2, width=64)
+    model = ByteGPT(layers=2, width=width)
     optimizer = optimizer_class(model.parameters(), lr=lr, betas=(0.9, 0.95), weight_decay=0.1)
     batches = ((x[:windows], y[:windows]) for x, y in text.batches("train", seed))
     train(model, optimizer, lambda: next_byte_loss(model, next(batches)), steps)
