@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +15,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+from . import _core
 
 foreach_add_ = torch._foreach_add_
 foreach_mul = torch._foreach_mul
@@ -112,10 +113,7 @@ def collector_paused() -> Iterator[None]:
 
 def live_instances(is_wanted: Callable[[type], bool]) -> list[Any]:
     """Every live object of the wanted classes. It takes time in proportion to the heap."""
-    objects = gc.get_objects()
-    classes = list(map(type, objects))
-    wanted = set(filter(is_wanted, set(classes)))
-    return list(compress(objects, map(wanted.__contains__, classes)))
+    return _core.select_instances(gc.get_objects(), is_wanted)
 
 
 def members_of(module: nn.Module) -> tuple[Iterable[Tensor | None], Iterable[nn.Module | None]]:

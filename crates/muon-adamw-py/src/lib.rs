@@ -4,6 +4,7 @@ mod checkpoint;
 mod cpu;
 mod dlpack;
 mod errors;
+mod instances;
 mod layouts;
 mod masters;
 mod memory;
@@ -25,6 +26,7 @@ mod _core {
     use crate::{
         checkpoint::check_checkpoint,
         cpu::{PyCpu, amax},
+        instances::select_instances,
         layouts::{find_irregular, find_overlap, is_dense, may_overlap_itself, sort_active},
         masters::Masters,
         options::{PyGeometry, PyOptions},
