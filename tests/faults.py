@@ -9,7 +9,7 @@ STAGES = {
     "resolve": (pipeline, "resolve"),
     "validate": (pipeline.Pipeline, "_validate"),
     "reserve": (pipeline.Pipeline, "_reserve"),
-    "scan": (nonfinite, "scan"),
+    "scan": (nonfinite, "Scan"),
 }
 
 

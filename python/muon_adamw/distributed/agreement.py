@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,14 +17,13 @@ from .. import _core
 from .._dtensors import is_dtensor
 from .._groups import ROUTES_KEY, Group, group_label, parameter_label, read_options, step_counter
 from .._messages import first_few
-from ..step.nonfinite import Place
+from ..step.nonfinite import Place, Scan
 from ..step.ranks import Ranks, Vote
 from ..step.signals import DeferredSignals
 from .context import DistributedContext, has_dtensors
 from .shardings import usable_device
 
-Item = TypeVar("Item")
-
+_HOST = torch.device("cpu")
 _OPTIONS = [name for name, _ in _core.Options.defaults()]
 # Clipping may round differently on each replica. Gradients of different data differ by far more.
 _GRADIENT_TOLERANCE = 1e-4
@@ -38,12 +37,12 @@ class RankMismatchError(RuntimeError):
 class _Ballot(NamedTuple):
     """What the ranks reduce."""
 
-    failed: float = False
     has_nonfinite: float = False
+    checksum: float = 0.0
+    failed: float = False
     measures: float = False
     is_idle: float = False
     digest: float = 0
-    checksum: float = 0.0
     arrival: float = 0.0
 
 
@@ -83,20 +82,19 @@ class Agreement(Ranks):
                 self._facts[f"{label}, the routing"] = json.dumps(group.get(ROUTES_KEY))
                 self._facts |= {(index, at): _describe(p) for at, p in shared}
 
-    def agree(self, vote: Vote, signals: DeferredSignals) -> Vote:
+    def agree(self, vote: Vote, scan: Scan, signals: DeferredSignals) -> Vote:
         digest = int.from_bytes(hashlib.sha256(repr(self._facts).encode()).digest()[:6], "big")
-        # Only replicas have the same gradients.
-        is_comparable = math.isfinite(vote.checksum) and not has_dtensors(self._groups)
-        flags = bool(vote.nonfinite), vote.measures, vote.is_idle
-        most, least = self._count(
-            _Ballot(False, *flags, digest, vote.checksum if is_comparable else 0.0, time.time())
+        ballot = _Ballot(
+            measures=vote.measures, is_idle=vote.is_idle, digest=digest, arrival=time.time()
         )
+        most, least = self._count(ballot, scan)
         if most.digest != least.digest:
             facts = {self._label(key): fact for key, fact in self._facts.items()}
             raise self._mismatch(_differences(self._collect([(dist.get_rank(), facts)])))
         if most.has_nonfinite:
-            return vote._replace(nonfinite=sorted(set(self._collect(vote.nonfinite))))
-        if most.checksum - least.checksum > _GRADIENT_TOLERANCE * most.checksum:
+            return vote._replace(nonfinite=sorted(set(map(tuple, self._collect(scan.read())))))
+        differ = most.checksum - least.checksum > _GRADIENT_TOLERANCE * most.checksum
+        if differ and not has_dtensors(self._groups):  # Only replicas have the same gradients.
             raise self._mismatch(
                 "the ranks of process_group have different gradients, and no step was taken; "
                 "average the gradients first, as DistributedDataParallel does outside no_sync(), "
@@ -121,30 +119,45 @@ class Agreement(Ranks):
         self._has_failed = True
         return RankMismatchError(message)
 
-    def _count(self, ballot: _Ballot) -> tuple[_Ballot, _Ballot]:
-        most, least = self._reduce(ballot)
+    def _count(self, ballot: _Ballot, scan: Scan | None = None) -> tuple[_Ballot, _Ballot]:
+        most, least = self._reduce(ballot, scan)
         if most.failed:
-            rank, text = self._collect(list[tuple[int, str]]())[0]
+            rank, text = self._collect([])[0]
             raise self._mismatch(f"no rank took the step, because rank {rank} failed: {text}")
         return most, least
 
-    def _reduce(self, ballot: _Ballot) -> tuple[_Ballot, _Ballot]:
-        """Each value's maximum and minimum over the ranks."""
-        values = [ballot, [-value for value in ballot]]
-        both = torch.tensor(values, dtype=torch.float64, device="cpu")
-        for group in self._channels:
-            both = both.to(usable_device(group, torch.device("cpu")))
+    def _reduce(self, ballot: _Ballot, scan: Scan | None = None) -> tuple[_Ballot, _Ballot]:
+        """Each value's maximum and minimum over the ranks. The host waits once, for the result."""
+        devices = [self._device(group) for group in self._channels] or [_HOST]
+        values = torch.tensor(ballot, dtype=torch.float64, device=_HOST)
+        values = values.to(devices[0], non_blocking=True)
+        if scan:
+            values[:2] = scan.summary(devices[0])
+        both = torch.stack([values, -values])
+        for group, device in zip(self._channels, devices, strict=False):
+            both = both.to(device)
             dist.all_reduce(both, dist.ReduceOp.MAX, group)
         most, negated = both.tolist()
         return _Ballot(*most), _Ballot(*(-value for value in negated))
 
-    def _collect(self, items: list[Item]) -> list[Item]:
-        """Every rank's items. Only a step that is not taken needs this."""
+    def _collect(self, items: Sequence[Any]) -> list[Any]:
+        """Every rank's items, as JSON returns them. Only a step that is not taken needs this."""
         for group in self._channels:
-            lists: list[Any] = [None] * group.size()
-            dist.all_gather_object(lists, items, group)
-            items = [item for each in lists for item in each]
-        return items
+            # `all_gather_object` would use the current device, which need not be this rank's.
+            device, text = self._device(group), json.dumps(items).encode()
+            dist.all_reduce(
+                size := torch.tensor(len(text), device=device), dist.ReduceOp.MAX, group
+            )
+            own = torch.frombuffer(bytearray(text.ljust(int(size))), dtype=torch.uint8).to(device)
+            dist.all_gather(
+                texts := [torch.empty_like(own) for _ in range(group.size())], own, group
+            )
+            items = [item for each in texts for item in json.loads(each.cpu().numpy().tobytes())]
+        return list(items)
+
+    def _device(self, group: dist.ProcessGroup) -> torch.device:
+        params = (p for each in self._groups for p in each["params"])
+        return usable_device(group, chain([_HOST], (p.device for p in params)))
 
 
 def _describe(parameter: torch.Tensor) -> str:

@@ -10,6 +10,7 @@ from .._bucket import Bucket, UpdateNorms
 from .._tensors import FLOATS, NAMES
 from ..backends import Backends
 from ..backends.protocol import Operation
+from ..step.nonfinite import Scan
 from ..step.ranks import Vote
 from ..step.signals import DeferredSignals
 from . import shards
@@ -28,7 +29,7 @@ class ManyRanks(Agreement):
             for bucket, at in misplaced:
                 torch.empty(bucket.grads[at].shape, dtype=torch.float64, device=bucket.device)
             signals.defer()
-            self.agree(Vote([], False, False, 0.0), signals)
+            self.agree(Vote(False, False), Scan([]), signals)
             shards.place_gradients(misplaced)
         return [part for bucket in buckets for part in shards.localize(bucket, self._context)]
 

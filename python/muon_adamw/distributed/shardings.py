@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -45,9 +46,8 @@ class RankGroup:
     def device(self, stored_on: torch.device) -> torch.device:
         """Where their messages lie. Under CPU offload, that is the accelerator."""
         is_there = self.device_type in (None, stored_on.type)
-        return usable_device(
-            self.template, stored_on if is_there else torch.device(f"{self.device_type}")
-        )
+        device = stored_on if is_there else _current_device(f"{self.device_type}")
+        return usable_device(self.template, [device])
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +62,15 @@ def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group))
 
 
-def usable_device(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
-    """`preferred` if the group's back ends can send from it, and else a device that they can."""
+def usable_device(group: dist.ProcessGroup, preferred: Iterable[torch.device]) -> torch.device:
+    """The first of `preferred` that the group can send from, or else the group's own device."""
     kinds = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    return preferred if preferred.type in kinds else torch.device(kinds[0])
+    found = next((device for device in preferred if device.type in kinds), None)
+    return found or group.bound_device_id or _current_device(kinds[0])
+
+
+def _current_device(kind: str) -> torch.device:
+    return torch.empty(0, device=kind).device
 
 
 class Shardings:

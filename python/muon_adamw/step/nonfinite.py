@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,35 +25,58 @@ class NonFiniteGradientError(FloatingPointError, RuntimeError):
     """A gradient is not finite, and the step was not taken."""
 
 
-def scan(buckets: list[Bucket]) -> tuple[list[Place], float]:
-    """The gradients with an element that is NaN, infinite, or large enough to overflow the state.
+class Scan:
+    """Each gradient's largest magnitude. Those on a device stay there until `read`."""
 
-    The sum of all gradients' largest magnitudes comes with them, as a checksum.
-    """
-    host = [bucket for bucket in buckets if bucket.on_host]
-    others = [bucket for bucket in buckets if not bucket.on_host]
-    amax = _core.amax([b.grad_views for b in host], torch.get_num_threads())
-    amax += _device_amax(others) if others else []
-    places, checksum = [], 0.0
-    for bucket, magnitudes in zip(host + others, amax, strict=True):
-        limit = bucket.options.gradient_limit(NAMES[bucket.state_dtype])
-        checksum += (total := sum(magnitudes))
-        if not total <= limit:  # Quicker than a look at each, and unlike max it keeps a NaN.
-            pairs = zip(bucket.originals, magnitudes, strict=True)
-            found = {id(p) for p, magnitude in pairs if not magnitude <= limit}
-            members = enumerate(bucket.group["params"])
-            places += [(bucket.index, position) for position, p in members if id(p) in found]
-    return places, checksum
+    def __init__(self, buckets: list[Bucket]) -> None:
+        self._host = [bucket for bucket in buckets if bucket.on_host]
+        self._host_amax = _core.amax([b.grad_views for b in self._host], torch.get_num_threads())
+        self._others = [
+            (bucket, torch.stack(_magnitudes(grads)))
+            for bucket in buckets
+            if not bucket.on_host and (grads := [grad for grad in bucket.grads if grad.numel()])
+        ]
+
+    def read(self) -> list[Place]:
+        """The gradients with an element that is NaN, infinite, or large enough to overflow the
+        state. It waits for each device once."""
+        by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for bucket, amax in self._others:
+            by_device[bucket.device].append(amax)
+        read = {device: iter(torch.cat(each).tolist()) for device, each in by_device.items()}
+        places = self._read_host()
+        for b, _ in self._others:
+            places += _places(b, [next(read[b.device]) if g.numel() else 0.0 for g in b.grads])
+        return places
+
+    def summary(self, device: torch.device) -> Tensor:
+        """On `device`: 1 if `read` would find any, and the sum of all magnitudes as a checksum."""
+        host = [bool(self._read_host()), sum(map(sum, self._host_amax))]
+        rows: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for bucket, amax in self._others:
+            amax = amax.to(bucket.state_dtype)
+            is_bad = amax.amax().le(_limit(bucket)).logical_not()
+            rows[bucket.device].append(torch.stack([is_bad, amax.sum()]))
+        total = torch.tensor(host, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+        for each in rows.values():
+            total += torch.stack(each).to(device).sum(0, dtype=torch.float64)
+        return total
+
+    def _read_host(self) -> list[Place]:
+        pairs = zip(self._host, self._host_amax, strict=True)
+        return [place for bucket, amax in pairs for place in _places(bucket, amax)]
 
 
-def _device_amax(buckets: list[Bucket]) -> list[list[float]]:
-    """Waits for each device once."""
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for bucket in buckets:
-        if grads := [grad for grad in bucket.grads if grad.numel()]:
-            by_device[bucket.device].append(torch.stack(_magnitudes(grads)))
-    read = {device: iter(torch.cat(each).tolist()) for device, each in by_device.items()}
-    return [[next(read[b.device]) if grad.numel() else 0.0 for grad in b.grads] for b in buckets]
+def _limit(bucket: Bucket) -> float:
+    return bucket.options.gradient_limit(NAMES[bucket.state_dtype])
+
+
+def _places(bucket: Bucket, magnitudes: list[float]) -> list[Place]:
+    if sum(magnitudes) <= (limit := _limit(bucket)):  # Quick, and unlike max it keeps a NaN.
+        return []
+    pairs = zip(bucket.originals, magnitudes, strict=True)
+    found = {id(p) for p, magnitude in pairs if not magnitude <= limit}
+    return [(bucket.index, at) for at, p in enumerate(bucket.group["params"]) if id(p) in found]
 
 
 def _magnitudes(grads: list[Tensor]) -> list[Tensor]:
@@ -61,7 +85,7 @@ def _magnitudes(grads: list[Tensor]) -> list[Tensor]:
     return list(compat.foreach_norm(grads, math.inf))
 
 
-def skip_step(groups: list[Group], places: list[Place], policy: str) -> None:
+def skip_step(groups: list[Group], places: Sequence[Place], policy: str) -> None:
     """Counts a skipped step, then warns or raises."""
     for index in {index for index, _ in places}:
         groups[index]["nonfinite_steps"] += 1

@@ -69,9 +69,9 @@ class Pipeline:
                     parts = self._validate(ranks.localize(buckets, signals))
                     operations, reserved = self._reserve(parts, ranks, measure)
                     measured = _norms_without_gradient(groups) if measure else []
-                    found, checksum = nonfinite.scan([] if on_nonfinite == "ignore" else parts)
+                    scan = nonfinite.Scan([] if on_nonfinite == "ignore" else parts)
                     signals.defer()
-                vote = ranks.agree(Vote(found, measure, not buckets, checksum), signals)
+                vote = ranks.agree(Vote(measure, not buckets), scan, signals)
                 if not vote.needs_measuring_again:
                     break
                 measure = True
