@@ -1,6 +1,8 @@
 import contextlib
 import importlib
+import random
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +11,10 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch.overrides import TorchFunctionMode
 
+from benchmarks.simulated_device import SimulatedCuda
 from muon_adamw import _core
 from muon_adamw.backends import programs
+from muon_adamw.step import Pipeline
 
 settings.register_profile(
     "seeded",
@@ -25,6 +29,45 @@ DEVICES = ["cpu"]
 if accelerator := torch.accelerator.current_accelerator(check_available=True):
     DEVICES.append(accelerator.type)
 
+# Tests that take the `device` fixture, and that the simulated device cannot run.
+NOT_SIMULATED = {
+    # They take too long.
+    "test_memory_layout_never_matters",
+    "test_an_idle_expert_comes_to_rest_and_wakes_with_a_bounded_step",
+    "test_the_largest_accepted_gradient_never_overflows_the_state",
+    "test_half_parameters_train_as_float32_ones_would",
+    # They need the CUDA driver, the compiler or sparse tensors.
+    "test_an_overflow_on_one_side_under_grad_scaler_skips_both",
+    "test_a_copy_takes_the_same_steps_on_its_own_weights",
+    "test_closure_and_hooks_run_once_in_order",
+    "test_autograd_notices_that_weights_changed",
+    "test_inductor_rounds_where_eager_mode_rounds",
+    "test_padding_keeps_one_compiled_shape_and_gets_no_state",
+    "test_a_sparse_gradient_is_named_as_such",
+    "test_a_damaged_tensor_stops_the_step_before_any_change",
+}
+SIMULATED_CASES_OF_A_TEST = 3
+
+
+def pytest_addoption(parser):
+    text = f"run every case of a test on the simulated device, not {SIMULATED_CASES_OF_A_TEST}"
+    parser.addoption("--all-simulated", action="store_true", help=text)
+
+
+def pytest_collection_modifyitems(config, items):
+    cases, dropped = defaultdict(list), set()
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if params.get("device", "cpu") != "cpu" and params.get("backend") == "torch":
+            dropped.add(item)  # It repeats the device's default back end.
+        elif params.get("device") == "simulated":
+            cases[item.path, item.originalname].append(item)
+    for (_, name), each in cases.items():
+        count = len(each) if config.getoption("all_simulated") else SIMULATED_CASES_OF_A_TEST
+        kept = random.Random(name).sample(each, min(count, len(each)) * (name not in NOT_SIMULATED))
+        dropped.update(set(each).difference(kept))
+    items[:] = [item for item in items if item not in dropped]
+
 
 def pytest_report_header():
     sets = ", ".join(_core.Cpu.instruction_sets())
@@ -36,11 +79,35 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
-    """Runs the test with each present device as the default one."""
-    with torch.device(request.param) if request.param != "cpu" else contextlib.nullcontext():
-        yield torch.device(request.param)
+@pytest.fixture
+def gpu():
+    """A simulated CUDA device. Tensors are on it only if the test puts them there."""
+    if not SimulatedCuda.is_available():
+        pytest.skip("the simulated device needs a CUDA build of PyTorch, and no GPU")
+    with SimulatedCuda() as simulated:
+        yield simulated
+
+
+@pytest.fixture(params=DEVICES + ["simulated"] * SimulatedCuda.is_available())
+def device(request, monkeypatch):
+    """Runs the test with each present device as the default one, and with the simulated one."""
+    device = torch.device("cuda:0" if request.param == "simulated" else request.param)
+    if request.param == "simulated":
+        allow_one_wait_in_a_step(request.getfixturevalue("gpu"), monkeypatch)
+    with device if request.param != "cpu" else contextlib.nullcontext():
+        yield device
+
+
+def allow_one_wait_in_a_step(gpu, monkeypatch):
+    step = Pipeline.step
+
+    def counted(*arguments):
+        with gpu.counting() as counts:
+            result = step(*arguments)
+        assert len(counts.waits) <= 1
+        return result
+
+    monkeypatch.setattr(Pipeline, "step", counted)
 
 
 @pytest.fixture(params=["auto", "torch"])

@@ -83,14 +83,12 @@ def test_operations_grow_with_buckets_and_not_with_parameters(device, dtype, opt
     assert calls(2) == calls(11)
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
-def test_a_step_reads_from_the_device_once_and_makes_no_wider_type(device, monkeypatch):
-    reads, tolist = [], torch.Tensor.tolist
-    optimizer = train(hybrid(ns_backend="torch", track_updates=True), [0])
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append(1) or tolist(tensor))
-    with Recorder() as recorder:
+def test_a_step_reads_from_the_device_once_and_makes_no_wider_type(gpu):
+    with torch.device("cuda:0"):
+        optimizer = train(hybrid(track_updates=True), [0])
+    with gpu.counting() as counts, Recorder() as recorder:
         optimizer.step()
-    assert len(reads) + recorder.calls["_local_scalar_dense.default"] == 1
+    assert len(counts.waits) == 1
     assert not recorder.dtypes & {torch.float64, torch.bfloat16}
 
 

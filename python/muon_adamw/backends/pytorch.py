@@ -32,6 +32,10 @@ class TorchBackend:
         others = [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
         return [batch for bucket in muon for batch in self._batches(bucket, measure)] + others
 
+    def step(self, bucket: Bucket, measure: bool) -> list[UpdateNorms]:
+        """Steps a bucket now, within an operation that has reserved the scratch."""
+        return [norms for each in self.prepare([bucket], measure) for norms in each.run() or ()]
+
     def _batches(self, bucket: Bucket, measure: bool) -> Iterator[Operation]:
         options, params, first = bucket.options, bucket.params, bucket.weights[0]
         if pads := _is_compiled(options, first):  # Inactive ones count too, to keep it stable.
