@@ -27,6 +27,11 @@ def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
     return nn.functional.cross_entropy(model(inputs), labels)
 
 
+def accuracy(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    inputs, labels = batch
+    return (model(inputs).argmax(dim=1) == labels).float().mean()
+
+
 def task() -> dict[str, Any]:
     generator = torch.Generator().manual_seed(0)
     first = torch.randn(FEATURES, WIDTH, generator=generator) / FEATURES**0.5
@@ -40,4 +45,11 @@ def task() -> dict[str, Any]:
         order = torch.Generator().manual_seed(seed)
         return DataLoader(splits[split], batch_size=128, shuffle=True, generator=order)
 
-    return {"make_model": make_model, "batches": batches, "loss": loss, "steps": 300}
+    return {
+        "make_model": make_model,
+        "batches": batches,
+        "loss": loss,
+        "metric": accuracy,
+        "higher_is_better": True,
+        "steps": 300,
+    }

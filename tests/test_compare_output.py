@@ -21,7 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from muon_adamw import Grid, MuonAdamW, compare
 from muon_adamw.tools.cli import main
-from muon_adamw.tools.comparison.chart import loss_charts, update_chart
+from muon_adamw.tools.comparison.chart import curve_charts, learning_rate_chart, update_chart
 from muon_adamw.tools.comparison.digest import digest
 
 
@@ -147,7 +147,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     parser.handle_data = texts.append
     parser.feed(page := (tmp_path / "report.html").read_text("utf-8"))
     assert not {"script", "img", "link", "src", "href"} & set(tags)
-    assert tags.count("svg") == 1 + 3
+    assert tags.count("svg") == 1 + 1 + 3
     assert sum(text.startswith("Held-out loss against") for text in texts) == 2
     assert all(link.startswith("#") for link in re.findall(r'(?:href="|url\()(.)', page))
     assert texts.count(f"MuonAdamW against AdamW: {name}") == 2
@@ -163,8 +163,22 @@ def test_any_finite_values_can_be_drawn(values):
             replace(point, loss=value, update_ratios={"muon_decay": abs(value)})
             for point, value in zip(run.curve, values, strict=False)
         ]
-    for svg in (loss_charts(comparison), update_chart(comparison, "muon_decay", 96)):
+        run.diverged = not values
+    charts = curve_charts(comparison), learning_rate_chart(comparison)
+    for svg in (*charts, update_chart(comparison, "muon_decay", 96)):
         assert "MuonAdamW" in ElementTree.fromstring(svg).itertext()
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "is_logarithmic"), [(3, 2, False), (30, 2, True), (30, -2, False)]
+)
+def test_the_axis_is_logarithmic_where_the_losses_need_it(first, last, is_logarithmic):
+    comparison = compare(**task(steps=2, target_loss=last))
+    for run in comparison.runs:
+        values = (first, last) if run.is_final else [first if run.optimizer == "AdamW" else last]
+        run.curve = [replace(p, loss=value) for p, value in zip(run.curve, values, strict=True)]
+    for svg in (curve_charts(comparison), learning_rate_chart(comparison)):
+        assert ("logarithmic scale" in svg) == is_logarithmic
 
 
 @pytest.fixture

@@ -17,9 +17,10 @@ from ... import _core
 from ...optimizer import AutoMuonAdamW, MuonAdamW
 from ...routing.example import preserved_generators
 from ..training.devices import resolve_device
-from ..training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss
+from ..training.loop import MAX_GRADIENT_NORM, WARMUP_FRACTION, Loss, Metric
 from ..training.progress import StepProgress
 from .checks import check_task, fingerprint_task, resume_is_identical, runs_repeat
+from .criterion import Criterion
 from .folder import PLOT, REPORT, Folder
 from .result import Comparison
 from .run import named_groups
@@ -37,6 +38,8 @@ def compare(
     batches: Callable[[str, int], Iterable[Any]],
     loss: Loss,
     *,
+    metric: Metric | None = None,
+    higher_is_better: bool | None = None,
     optimizer: type[MuonAdamW] = MuonAdamW,
     steps: int = STEPS,
     seeds: int = 3,
@@ -58,13 +61,17 @@ def compare(
         make_model: Builds a new model. The global random generators are seeded before each call.
         batches: Given "train", "validation" or "test" and a seed, returns that split's batches.
         loss: Given the model and a batch, returns the mean loss over that batch.
+        metric: Given the model and a batch, returns a mean over that batch, such as the accuracy.
+            It takes the loss's place in choosing the best trial and the winner.
+        higher_is_better: Which way `metric` is better. It must be given with `metric`.
         optimizer: `MuonAdamW`, built by `from_model`, or `AutoMuonAdamW`, with AdamW's own groups.
         steps: The length of each run.
         seeds: How many times each winner is rerun.
         adamw_grid: Where AdamW's tuning starts.
         muon_grid: Where the hybrid's tuning starts.
-        options: For the hybrid. AdamW gets the same `betas`, `eps` and no-decay set.
-        target_loss: The loss to race to. By default, AdamW's final loss.
+        options: Keyword arguments of the hybrid. AdamW gets the same `betas`, `eps` and
+            `amsgrad`, and leaves the same parameters without decay.
+        target_loss: The loss to race to. By default, the race is to AdamW's final loss or metric.
         eval_batches: The most validation batches, and test batches, to score on.
         count_tokens: Given a batch, returns its size, which is also its weight in a held-out loss.
         device: Where the model and batches are moved to.
@@ -72,6 +79,9 @@ def compare(
         name: The task's name, for the report.
         notes: Anything else that sets this experiment apart, such as the version of the data.
         progress: Whether to show progress on standard error.
+
+    Returns:
+        The verdict, the figures behind it and every run. Print it for a summary.
     """
     started = time.perf_counter()
     options = dict(options or {})
@@ -85,7 +95,9 @@ def compare(
     if optimizer is AutoMuonAdamW:
         _check_automatic(muon_grid, options)
     device = resolve_device(device)
-    task = Task(make_model, batches, loss, count_tokens, steps, eval_batches, device, options)
+    criterion = Criterion.of(metric, higher_is_better)
+    functions = make_model, batches, loss, count_tokens
+    task = Task(*functions, steps, eval_batches, device, options, metric, criterion)
     bar = StepProgress(steps, show=progress)
     with preserved_generators([device]), torch.enable_grad(), bar:
         check_task(task)
@@ -93,6 +105,7 @@ def compare(
             "name": str(name),
             "notes": str(notes),
             "optimizer": optimizer.__name__,
+            "metric": None if metric is None else asdict(criterion),
             "seeds": seeds,
             "target_loss": target_loss,
             "adamw_grid": asdict(adamw_grid),
@@ -109,19 +122,19 @@ def compare(
             if not runs_repeat(task, runs):
                 raise folder.refusal(
                     "holds another experiment (a finished run did not repeat, so the model, the "
-                    "loss or count_tokens has changed)"
+                    "loss, the metric or count_tokens has changed)"
                 )
         else:
             folder.save_results(runs)
         unsettled = run_all(task, grids, seeds, runs, bar, folder.save_results)
     setup_seconds = time.perf_counter() - started - sum(run.total_seconds for run in runs[reused:])
-    summary = summarise(runs, target_loss, unsettled)
+    summary = summarise(runs, target_loss, unsettled, criterion)
     comparison = Comparison(settings, summary, identical, runs, setup_seconds)
     folder.save_results(runs, summary=summary, resume_identical=identical)
     if out is not None:
         from . import chart, report  # matplotlib is slow to import.
 
-        loss_charts = chart.loss_charts(comparison)
+        loss_charts = chart.curve_charts(comparison)
         folder.write(PLOT, loss_charts)
         folder.write(REPORT, report.page(comparison, loss_charts))
     return comparison

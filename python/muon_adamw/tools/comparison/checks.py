@@ -3,10 +3,12 @@
 import io
 import itertools
 import math
+import numbers
 import re
 from contextlib import suppress
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +23,7 @@ _BATCHES_CHECKED = 3
 _STEPS_BEFORE_SAVE = 2
 # Two samples are a poor measure of noise, so the margin is wide.
 _NOISE_MARGIN = 100
+_NUMBERS = (numbers.Real, np.bool_)
 
 
 def check_task(task: Task) -> None:
@@ -39,6 +42,11 @@ def check_task(task: Task) -> None:
     loss = task.loss(model, to_device(first[0], task.device))
     if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
         raise ValueError("loss(model, batch) must return one number, as a tensor with a gradient")
+    if task.metric is not None:
+        with torch.no_grad():
+            score = task.metric(model.eval(), to_device(task.held_out["test"][0], task.device))
+        if not (score.numel() == 1 if isinstance(score, Tensor) else isinstance(score, _NUMBERS)):
+            raise ValueError("metric(model, batch) must return one number, the mean over the batch")
 
 
 def fingerprint_task(task: Task, seeds: int) -> dict[str, str]:
@@ -72,11 +80,12 @@ def runs_repeat(task: Task, runs: list[Run]) -> bool:
 
 
 def _distance(one: Run, other: Run) -> float:
-    """The largest difference between two loss curves."""
+    """The largest difference between two curves, in the loss or in the metric."""
     if [point.tokens for point in one.curve] != [point.tokens for point in other.curve]:
         return math.inf
     pairs = zip(one.curve, other.curve, strict=True)
-    return max((abs(a.loss - b.loss) for a, b in pairs), default=0.0)
+    gaps = (max(abs(a.loss - b.loss), abs((a.metric or 0) - (b.metric or 0))) for a, b in pairs)
+    return max(gaps, default=0.0)
 
 
 def resume_is_identical(task: Task, optimizer: str, trial: Trial) -> bool:

@@ -3,10 +3,10 @@
 import json
 from html import escape
 
-from .chart import update_chart
+from .chart import curve_charts, learning_rate_chart, update_chart
 from .result import Comparison, Rows, format_bytes
 from .run import Run
-from .summary import SPREADS_TO_WIN
+from .summary import SPREADS_TO_WIN, describe_target
 from .task import ADAMW
 
 _STYLE = """
@@ -28,8 +28,9 @@ th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0;
 def page(comparison: Comparison, loss_charts: str) -> str:
     settings = comparison.settings
     title = escape(f"{settings['optimizer']} against {ADAMW}: {settings['name']}")
-    loss = settings["target_loss"]
-    target = "AdamW's final loss on the same seed" if loss is None else f"a loss of {loss:g}"
+    target = describe_target(settings["target_loss"], comparison.criterion)
+    target += " on the same seed" if settings["target_loss"] is None else ""
+    metric_charts = curve_charts(comparison, comparison.criterion) if settings["metric"] else ""
     setting_rows = [[key, json.dumps(value, ensure_ascii=False)] for key, value in settings.items()]
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -39,12 +40,17 @@ def page(comparison: Comparison, loss_charts: str) -> str:
 <style>{_STYLE}</style>
 <h1>{title}</h1>
 <p class="verdict">{escape(comparison.summary.verdict)}</p>
-{loss_charts}
+{metric_charts}{loss_charts}
 <h2>Figures</h2>
 <p class="note">Mean ± standard deviation over {settings["seeds"]} fresh seeds, on test data.
 A difference counts when it is over {SPREADS_TO_WIN} times the larger deviation.
-The target is {target}.</p>
+The target is {escape(target)}.</p>
 {_table(comparison.figures())}
+<h2>Learning rates</h2>
+<p class="note">Each point is a tuning run, and the line joins those that differ only in the
+learning rate. Hollow points changed something else, such as the weight decay. A star marks the
+best trial, and a cross one that diverged.</p>
+{"".join(learning_rate_chart(comparison, criterion) for criterion in comparison.criteria)}
 <h2>Size of the updates</h2>
 <p class="note">‖ΔW‖/‖W‖ of single steps, one line per seed. Groups are named after the hybrid's
 routing; under AdamW they hold the same parameters.</p>
@@ -63,11 +69,15 @@ routing; under AdamW they hold the same parameters.</p>
 def _run_rows(comparison: Comparison) -> Rows:
     def cells(run: Run) -> dict[str, str]:
         is_best = run.trial == comparison.summary.standings[run.optimizer].best
+        failure = f"diverged at step {run.steps}" if run.diverged else ""
         return {
             "Optimizer": run.optimizer,
             "Stage": f"seed {run.seed}" if run.is_final else "tuning" + " (best)" * is_best,
             "Hyperparameters": str(run.trial),
-            "Loss": f"diverged at step {run.steps}" if run.diverged else f"{run.loss:.5g}",
+            **{
+                each.name.capitalize(): failure or f"{each.value(run):.5g}"
+                for each in comparison.criteria
+            },
             "Seconds": f"{run.training_seconds:.1f}",
             "Peak memory": format_bytes(run.peak_memory_bytes),
             "Non-finite": str(run.nonfinite_steps),

@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from .criterion import LOSS, Criterion
 from .run import Run
 from .summary import MeanStd, Summary
 
@@ -18,13 +19,33 @@ Rows = list[list[str]]
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The outcome of `compare`. Printing it gives the verdict and the main figures."""
+    """The outcome of `compare`. Printing it gives the verdict and the main figures.
+
+    Attributes:
+        settings: Everything that defines the experiment, with the library versions.
+        summary: Its `winner` is an optimizer's name or None, and its `verdict` says why. Its
+            `standings` give, by optimizer, the `best` trial, `loss`, `metric`, `tokens_to_target`
+            and `seconds_to_target`. Each figure has a `mean` and a `deviation` over the seeds.
+        resume_identical: By optimizer, whether a restored copy took the same step, bit for bit.
+        runs: Every tuning run and final run, with its curve and times.
+        setup_seconds: The time spent outside the runs.
+    """
 
     settings: dict[str, Any]
     summary: Summary
     resume_identical: dict[str, bool]
     runs: list[Run]
     setup_seconds: float
+
+    @property
+    def criterion(self) -> Criterion:
+        """What chose the best trials and the winner."""
+        return Criterion(**self.settings["metric"]) if self.settings["metric"] else LOSS
+
+    @property
+    def criteria(self) -> list[Criterion]:
+        """All that was measured: the metric, if there is one, and the loss."""
+        return list(dict.fromkeys([self.criterion, LOSS]))
 
     def finals(self, optimizer: str) -> list[Run]:
         """The runs of the best trial on fresh seeds."""
@@ -77,7 +98,7 @@ class Comparison:
         return {
             "Best trial": str(standing.best),
             "Tuning trials": str(standing.trials),
-            "Held-out loss": f"{standing.loss}" if standing.loss else "diverged",
+            **{f"Held-out {c.name}": f"{standing.score(c) or 'diverged'}" for c in self.criteria},
             "Tokens to target": to_target(standing.tokens_to_target, ",.0f"),
             "Seconds to target": to_target(standing.seconds_to_target, ".2f"),
             "Step: data": per_step(lambda run: run.data_seconds),

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ... import compat
 from ...optimizer import MuonAdamW
+from ...routing.example import preserved_generators
 from ..training.loop import Trainer, muon_backends
 from .batches import tensors_in
+from .criterion import Criterion
 from .memory import PeakMemory
-from .sweep import Trial
+from .sweep import Rank, Trial
 from .task import TUNING_SEED, DivergedError, Task
 
 CURVE_POINTS = 12
@@ -23,13 +25,14 @@ CURVE_POINTS = 12
 
 @dataclass(frozen=True)
 class Point:
-    """The held-out loss after `step` steps. `seconds` counts training only."""
+    """The held-out loss and metric after `step` steps. `seconds` counts training only."""
 
     step: int
     tokens: int
     seconds: float
     loss: float
     update_ratios: dict[str, float]
+    metric: float | None = None
 
 
 @dataclass
@@ -59,6 +62,14 @@ class Run:
     @property
     def loss(self) -> float:
         return math.inf if self.diverged else self.curve[-1].loss
+
+    @property
+    def metric(self) -> float | None:
+        return None if self.diverged else self.curve[-1].metric
+
+    def rank(self, criterion: Criterion) -> Rank:
+        """Lower is better. The loss breaks ties, which a metric such as accuracy often has."""
+        return (math.inf if self.diverged else criterion.sign * criterion.value(self)), self.loss
 
     @property
     def training_seconds(self) -> float:
@@ -127,11 +138,16 @@ def _trace_curve(
         ratios = _update_ratios(groups, before)
         start = time.perf_counter()
         loss = trainer.evaluate(held_out, task.batch_size)
+        metric = None
+        if task.metric is not None and math.isfinite(loss):
+            # A metric that samples, as in generation, must not change the training that follows.
+            with preserved_generators([task.device]):
+                metric = trainer.evaluate(held_out, task.batch_size, task.guarded(task.metric))
         run.evaluation_seconds += time.perf_counter() - start
-        if not math.isfinite(loss):
+        if not (math.isfinite(loss) and math.isfinite(metric or 0)):
             raise DivergedError
         seconds = run.data_seconds + counters.model_seconds + counters.optimizer_seconds
-        run.curve.append(Point(step, tokens, seconds, loss, ratios))
+        run.curve.append(Point(step, tokens, seconds, loss, ratios, metric))
 
 
 def named_groups(task: Task, model: torch.nn.Module) -> dict[str, list[Tensor]]:

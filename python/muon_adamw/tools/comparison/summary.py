@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from .criterion import LOSS, Criterion
 from .run import Point, Run
 from .sweep import Trial
 from .task import ADAMW
@@ -42,7 +43,7 @@ class MeanStd:
 
 @dataclass(frozen=True)
 class OptimizerSummary:
-    """How one optimizer did with its best trial. `loss` leaves out the seeds that diverged."""
+    """How one optimizer did with its best trial. Scores leave out the seeds that diverged."""
 
     best: Trial
     trials: int
@@ -51,6 +52,10 @@ class OptimizerSummary:
     loss: MeanStd | None
     tokens_to_target: MeanStd | None
     seconds_to_target: MeanStd | None
+    metric: MeanStd | None
+
+    def score(self, criterion: Criterion) -> MeanStd | None:
+        return self.loss if criterion == LOSS else self.metric
 
 
 @dataclass(frozen=True)
@@ -62,21 +67,26 @@ class Summary:
     standings: dict[str, OptimizerSummary]
 
 
-def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequence[str]) -> Summary:
-    """Without `target_loss`, the target of each seed is AdamW's final loss on that seed."""
+def summarise(
+    runs: Sequence[Run],
+    target_loss: float | None,
+    unsettled: Sequence[str],
+    criterion: Criterion = LOSS,
+) -> Summary:
+    """Without `target_loss`, the target of each seed is AdamW's final score on that seed."""
+    race = criterion.for_race(target_loss)
     targets = {
-        run.seed: run.loss if target_loss is None else target_loss
+        run.seed: race.value(run) if target_loss is None else target_loss
         for run in runs
         if run.is_final and run.optimizer == ADAMW and (target_loss is not None or not run.diverged)
     }
     hybrid = next(run.optimizer for run in runs if run.optimizer != ADAMW)
     standings = {
-        name: _optimizer_summary([run for run in runs if run.optimizer == name], targets)
+        name: _optimizer_summary([run for run in runs if run.optimizer == name], targets, race)
         for name in (ADAMW, hybrid)
     }
-    winner, verdict = _judge_loss(standings, hybrid)
-    target = "AdamW's final loss" if target_loss is None else f"a loss of {target_loss:g}"
-    sentences = [verdict, *_judge_time(standings, hybrid, target)]
+    winner, verdict = _judge_scores(standings, hybrid, criterion)
+    sentences = [verdict, *_judge_time(standings, hybrid, describe_target(target_loss, criterion))]
     sentences += _judge_timing(runs)
     sentences += [
         f"Tuning stopped before {name}'s best trial was inside its grid, so it may do better."
@@ -85,11 +95,18 @@ def summarise(runs: Sequence[Run], target_loss: float | None, unsettled: Sequenc
     return Summary(winner, " ".join(sentences), standings)
 
 
-def _first_crossing(curve: Sequence[Point], target: float) -> tuple[float, float] | None:
-    """The tokens and seconds at which the curve first gets down to `target`, interpolated."""
+def describe_target(loss: float | None, criterion: Criterion) -> str:
+    return f"AdamW's final {criterion.name}" if loss is None else f"a loss of {loss:g}"
+
+
+def _first_crossing(
+    curve: Sequence[Point], target: float, race: Criterion
+) -> tuple[float, float] | None:
+    """The tokens and seconds at which the curve first is as good as `target`, interpolated."""
     for last, point in pairwise([*curve[:1], *curve]):
-        if point.loss <= target:
-            share = 0 if last is point else (last.loss - target) / (last.loss - point.loss)
+        before, after = race.value(last), race.value(point)
+        if race.sign * after <= race.sign * target:
+            share = 0 if last is point else (before - target) / (before - after)
             return (
                 last.tokens + share * (point.tokens - last.tokens),
                 last.seconds + share * (point.seconds - last.seconds),
@@ -97,14 +114,17 @@ def _first_crossing(curve: Sequence[Point], target: float) -> tuple[float, float
     return None
 
 
-def _optimizer_summary(runs: Sequence[Run], targets: dict[int, float]) -> OptimizerSummary:
+def _optimizer_summary(
+    runs: Sequence[Run], targets: dict[int, float], race: Criterion
+) -> OptimizerSummary:
     finals = [run for run in runs if run.is_final]
     crossings = [
         crossing
         for run in finals
-        if run.seed in targets and (crossing := _first_crossing(run.curve, targets[run.seed]))
+        if run.seed in targets and (crossing := _first_crossing(run.curve, targets[run.seed], race))
     ]
     losses = [run.loss for run in finals if not run.diverged]
+    metrics = [run.metric for run in finals if run.metric is not None]
     return OptimizerSummary(
         best=finals[0].trial,
         trials=len(runs) - len(finals),
@@ -113,23 +133,27 @@ def _optimizer_summary(runs: Sequence[Run], targets: dict[int, float]) -> Optimi
         loss=MeanStd.of(losses) if losses else None,
         tokens_to_target=MeanStd.of([tokens for tokens, _ in crossings]) if crossings else None,
         seconds_to_target=MeanStd.of([seconds for _, seconds in crossings]) if crossings else None,
+        metric=MeanStd.of(metrics) if metrics else None,
     )
 
 
-def _judge_loss(standings: dict[str, OptimizerSummary], name: str) -> tuple[str | None, str]:
+def _judge_scores(
+    standings: dict[str, OptimizerSummary], name: str, criterion: Criterion
+) -> tuple[str | None, str]:
     adamw, hybrid = standings[ADAMW], standings[name]
-    if adamw.diverged_seeds or hybrid.diverged_seeds or not (adamw.loss and hybrid.loss):
+    ours, theirs = hybrid.score(criterion), adamw.score(criterion)
+    if adamw.diverged_seeds or hybrid.diverged_seeds or not (ours and theirs):
         return None, (
             f"No winner: with their best trials, {ADAMW} diverged on {adamw.diverged_seeds} of "
             f"{adamw.seeds} seeds and {name} on {hybrid.diverged_seeds}."
         )
     figures = (
-        f"Held-out loss over {adamw.seeds} seeds is {hybrid.loss} for {name} and "
-        f"{adamw.loss} for {ADAMW}."
+        f"Held-out {criterion.name} over {adamw.seeds} seeds is {ours} for {name} and "
+        f"{theirs} for {ADAMW}."
     )
-    if not hybrid.loss.differs_from(adamw.loss):
+    if not ours.differs_from(theirs):
         return None, f"No winner: the difference is within the spread of seeds. {figures}"
-    winner = name if hybrid.loss.mean < adamw.loss.mean else ADAMW
+    winner = name if criterion.sign * ours.mean < criterion.sign * theirs.mean else ADAMW
     return winner, f"{winner} wins at equal tokens. {figures}"
 
 

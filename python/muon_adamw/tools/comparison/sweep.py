@@ -23,8 +23,9 @@ class Trial:
         return ", ".join(f"{name} {value:g}" for name, value in values if value is not None)
 
 
-# Each trial's validation loss: infinite if it diverged.
-Losses = dict[Trial, float]
+# How a trial did on validation data: lower is better, and infinite if it diverged.
+Rank = tuple[float, float]
+Ranks = dict[Trial, Rank]
 
 
 @dataclass(frozen=True)
@@ -65,34 +66,34 @@ class Grid:
         return 1 + sum(len(values) - 1 for values in self.axes.values())
 
 
-def tune(grids: Mapping[str, Grid], evaluate: Callable[[str, Trial], float]) -> dict[str, Losses]:
+def tune(grids: Mapping[str, Grid], evaluate: Callable[[str, Trial], Rank]) -> dict[str, Ranks]:
     """Gives each optimizer one trial a round, until none has its best value at an edge.
 
     An optimizer that is done early spends its rounds on finer learning rates.
     """
-    losses: dict[str, Losses] = {name: {} for name in grids}
+    ranks: dict[str, Ranks] = {name: {} for name in grids}
     for _ in range(max(grid.size for grid in grids.values()) + MAX_EXTRA_TRIALS):
-        needed = {name: needed_trial(grid, losses[name]) for name, grid in grids.items()}
+        needed = {name: needed_trial(grid, ranks[name]) for name, grid in grids.items()}
         if not any(needed.values()):
             break
         for name in grids:
-            if trial := needed[name] or _finer_trial(losses[name]):
-                losses[name][trial] = evaluate(name, trial)
-    return losses
+            if trial := needed[name] or _finer_trial(ranks[name]):
+                ranks[name][trial] = evaluate(name, trial)
+    return ranks
 
 
-def best_trial(losses: Losses) -> Trial:
-    """The lowest loss. Ties go to the lowest learning rate, the way out if all diverged."""
-    return min(losses, key=lambda trial: (losses[trial], trial.lr, trial.adamw_lr or 0))
+def best_trial(ranks: Ranks) -> Trial:
+    """The lowest rank. Ties go to the lowest learning rate, the way out if all diverged."""
+    return min(ranks, key=lambda trial: (ranks[trial], trial.lr, trial.adamw_lr or 0))
 
 
-def needed_trial(grid: Grid, losses: Losses) -> Trial | None:
+def needed_trial(grid: Grid, ranks: Ranks) -> Trial | None:
     """The next trial, or None once the grid is covered and the best is inside it on each axis."""
-    if not losses:
+    if not ranks:
         return grid.centre
-    best = best_trial(losses)
+    best = best_trial(ranks)
     for name, values in grid.axes.items():
-        tried = _tried(losses, name)
+        tried = _tried(ranks, name)
         untried = [value for value in values if value not in tried]
         value = untried[0] if untried else _beyond_edge(tried, getattr(best, name))
         if value is not None:
@@ -108,18 +109,18 @@ def _beyond_edge(tried: list[float], best: float) -> float | None:
     return _rounded(best * (best / neighbour if neighbour else _EXTENSION_FROM_ZERO))
 
 
-def _finer_trial(losses: Losses) -> Trial | None:
+def _finer_trial(ranks: Ranks) -> Trial | None:
     """Halves the wider of the two gaps beside the best learning rate, on a log scale."""
-    best = best_trial(losses)
-    gaps = [gap for gap in pairwise(_tried(losses, "lr")) if best.lr in gap]
+    best = best_trial(ranks)
+    gaps = [gap for gap in pairwise(_tried(ranks, "lr")) if best.lr in gap]
     if not gaps:
         return None
     low, high = max(gaps, key=lambda gap: gap[1] / gap[0])
     return replace(best, lr=_rounded(math.sqrt(low * high)))
 
 
-def _tried(losses: Losses, axis: str) -> list[float]:
-    return sorted({getattr(trial, axis) for trial in losses})
+def _tried(ranks: Ranks, axis: str) -> list[float]:
+    return sorted({getattr(trial, axis) for trial in ranks})
 
 
 def _rounded(value: float) -> float:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ...optimizer import AutoMuonAdamW, MuonAdamW
 from ...routing import route
-from ..training.loop import Loss, Trainer
+from ..training.loop import Loss, Metric, Trainer
 from .batches import endless, first_tensor
+from .criterion import Criterion
 from .sweep import Trial
 
 ADAMW = "AdamW"
@@ -26,6 +27,7 @@ TUNING_SEED = 0
 BETAS = (0.9, 0.95)
 _SHARED_OPTIONS = {"betas", "eps", "amsgrad"}
 _ROUTING_OPTIONS = inspect.signature(route).parameters.keys()
+_Score = TypeVar("_Score")
 
 
 class DivergedError(Exception):
@@ -44,6 +46,8 @@ class Task:
     eval_batches: int
     device: torch.device
     options: Mapping[str, Any]
+    metric: Metric | None
+    criterion: Criterion
 
     def model(self, seed: int) -> nn.Module:
         seed_generators(seed)
@@ -86,19 +90,24 @@ class Task:
 
     def trainer(self, optimizer: str, trial: Trial, seed: int) -> Trainer:
         model = self.model(seed)
-        return Trainer(
-            model, self._optimizer(optimizer, model, trial), self._guarded_loss, self.steps
-        )
+        built = self._optimizer(optimizer, model, trial)
+        return Trainer(model, built, self.guarded(self.loss), self.steps)
 
-    def _guarded_loss(self, model: nn.Module, batch: Any) -> Tensor:
+    def guarded(
+        self, measure: Callable[[nn.Module, Any], _Score]
+    ) -> Callable[[nn.Module, Any], _Score]:
         """Some losses raise on NaN. That is divergence if a new model can take the same batch."""
-        try:
-            return self.loss(model, batch)
-        except torch.OutOfMemoryError:
-            raise
-        except (ValueError, RuntimeError, AssertionError) as error:
-            self.loss(self.model(TUNING_SEED).train(model.training), batch)
-            raise DivergedError from error
+
+        def guarded(model: nn.Module, batch: Any) -> _Score:
+            try:
+                return measure(model, batch)
+            except torch.OutOfMemoryError:
+                raise
+            except (ValueError, RuntimeError, AssertionError) as error:
+                measure(self.model(TUNING_SEED).train(model.training), batch)
+                raise DivergedError from error
+
+        return guarded
 
     def _optimizer(self, name: str, model: nn.Module, trial: Trial) -> torch.optim.Optimizer:
         options: dict[str, Any] = {"betas": BETAS, **self.options}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from ...optimizer import MuonAdamW
 from .devices import clock, to_device
 
 Loss = Callable[[nn.Module, Any], Tensor]
+Metric = Callable[[nn.Module, Any], SupportsFloat]
 
 WARMUP_FRACTION = 0.1
 MAX_GRADIENT_NORM = 1.0
@@ -80,13 +81,19 @@ class Trainer:
         return loss.item()
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Any], size: Callable[[Any], int] = lambda _: 1) -> float:
-        """The mean loss over `batches`, each weighted by its `size`."""
+    def evaluate(
+        self,
+        batches: Iterable[Any],
+        size: Callable[[Any], int] = lambda _: 1,
+        metric: Metric | None = None,
+    ) -> float:
+        """The mean loss, or `metric`, over `batches`, each weighted by its `size`."""
         self.model.eval()
+        measure = metric or self.loss
         total, count = 0.0, 0
         for batch in batches:
             if weight := int(size(batch)):
-                total += weight * self.loss(self.model, to_device(batch, self.device)).item()
+                total += weight * float(measure(self.model, to_device(batch, self.device)))
                 count += weight
         self.model.train()
         return total / count
