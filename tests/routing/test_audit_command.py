@@ -1,7 +1,10 @@
 import json
 
+import diffusers
+import huggingface_hub
 import pytest
 import torch
+import torchvision
 import transformers
 from tiny_models import tiny
 
@@ -81,6 +84,57 @@ def test_a_timm_config(tmp_path, capsys):
     assert sum(audit_json(capsys, tmp_path)["numel"].values()) == 11_689_512
 
 
+@pytest.fixture
+def pipeline(tmp_path):
+    """A diffusers pipeline, saved without its weights."""
+    sizes = {"block_out_channels": [8], "norm_num_groups": 4, "layers_per_block": 1}
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    saved = diffusers.LDMPipeline(
+        diffusers.VQModel(**sizes),
+        diffusers.UNet2DModel(**sizes, **blocks),
+        diffusers.DDIMScheduler(),
+    )
+    saved.save_pretrained(tmp_path)
+    for weights in tmp_path.glob("*/*.safetensors"):
+        weights.unlink()
+    return saved
+
+
+def test_a_diffusers_pipeline_gives_its_denoiser_or_the_chosen_part(tmp_path, capsys, pipeline):
+    unet = {"model": "UNet2DModel", **route(pipeline.unet).to_dict()}
+    for target in ("", "model_index.json", "unet", "unet/config.json"):
+        assert audit_json(capsys, tmp_path / target) == unet
+    autoencoder = {"model": "VQModel", **route(pipeline.vqvae).to_dict()}
+    assert audit_json(capsys, tmp_path, "--subfolder", "vqvae") == autoencoder
+
+
+def test_only_configs_of_a_pipeline_are_downloaded(tmp_path, capsys, monkeypatch, pipeline):
+    asked = []
+
+    def download(name, file, subfolder):
+        asked.append(file)
+        if not (path := tmp_path / (subfolder or "") / file).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert audit_json(capsys, "someone/pipeline")["model"] == "UNet2DModel"
+    assert asked == ["config.json", "model_index.json", "config.json"]
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("torchvision:regnet_y_400mf", {}),  # It computes its widths with tensors.
+        ("torchvision.models.segmentation:lraspp_mobilenet_v3_large", {"weights_backbone": None}),
+    ],
+)
+def test_a_torchvision_model_needs_no_weights(capsys, monkeypatch, target, options):
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", None)
+    model = torchvision.models.get_model(target.partition(":")[2], **options)
+    assert audit_json(capsys, target) == {"model": type(model).__name__, **route(model).to_dict()}
+
+
 def test_a_function_is_called_on_the_meta_device(tmp_path, capsys, monkeypatch):
     (tmp_path / "enormous_model.py").write_text(
         "from torch import nn\n"
@@ -110,6 +164,9 @@ def test_code_beside_a_config_is_never_run(tmp_path, capsys, model_type, status)
         ("{", "config.json", "is not valid JSON"),
         ("[]", "config.json", "has no 'model_type'"),
         ('{"architecture": "nothing"}', ".", "has no model 'nothing'"),
+        ('{"_class_name": "DDPMScheduler"}', ".", "has no model 'DDPMScheduler'"),
+        ('{"_class_name": "OwnPipeline", "a": ["b", "C"]}', ".", "of a; --subfolder chooses"),
+        ("", "torchvision:resnet5", "did you mean resnet50"),
         ("", "missing.json", "no such file or folder"),
         ("", "builtins:dict", "returned a dict, not a torch.nn.Module"),
     ],

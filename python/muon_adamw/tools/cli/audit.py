@@ -12,7 +12,7 @@ from .skeleton import build_skeleton
 def run(arguments: argparse.Namespace) -> None:
     # A model may print while it is built, which must not end up in the JSON.
     with redirect_stdout(sys.stderr):
-        model = build_skeleton(arguments.model)
+        model = build_skeleton(arguments.model, arguments.subfolder)
     routing = route(model, overrides=dict(arguments.override), per_head=arguments.per_head)
     name = type(model).__name__
     if arguments.json:

@@ -96,8 +96,10 @@ def _audit(parser: argparse.ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="a Hugging Face name, a folder, a config.json, or package.module:function",
+        help="a Hugging Face name, a folder or a config.json (of transformers, diffusers or timm), "
+        "torchvision:NAME, or package.module:function",
     )
+    add("--subfolder", metavar="NAME", help="a part of a diffusers pipeline, such as vae")
     add("--per-head", action="store_true", help="cut attention by head")
     add(
         "--override",
