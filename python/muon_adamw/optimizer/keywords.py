@@ -19,6 +19,7 @@ class GroupOptions(TypedDict, total=False):
     muon_split_sizes: Sequence[int] | None
     muon_interleaved: bool
     muon_transposed: bool
+    ns_method: Literal["quintic", "halley", "zolotarev"]
     ns_steps: int
     ns_eps: float
     ns_dtype: torch.dtype

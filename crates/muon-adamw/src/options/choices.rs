@@ -58,6 +58,18 @@ choice! {
 }
 
 choice! {
+    /// What takes a matrix's singular values towards 1. Each method is an update of its own.
+    Method {
+        /// Newton-Schulz steps of degree five, as in Keller Jordan's Muon.
+        Quintic = "quintic",
+        /// One dynamically weighted Halley step (Nakatsukasa, Bai and Gygi).
+        Halley = "halley",
+        /// Zolotarev's function of type (5, 4) (Nakatsukasa and Freund).
+        Zolotarev = "zolotarev",
+    }
+}
+
+choice! {
     /// How an orthogonalised matrix is scaled for its shape.
     LrScale {
         /// 0.2·√max(rows, columns), so Muon can use AdamW's learning rate (Liu et al., Moonlight).

@@ -1,9 +1,11 @@
 //! Newton-Schulz coefficient tables.
 
-use super::{Setting, Value};
+use super::{Method, Setting, Value};
 
 /// (a, b, c) of one step, which maps a singular value x to ax + bx³ + cx⁵.
 pub type Triple = [f64; 3];
+
+pub(super) const DEFAULT_STEPS: usize = 5;
 
 const JORDAN: Triple = [3.4445, -4.7750, 2.0315];
 const POLAR_EXPRESS: [Triple; 5] = [
@@ -20,10 +22,21 @@ const YOU: [Triple; 5] = [
     [2.8769, -3.1427, 1.2046],
     [2.8366, -3.0525, 1.2012],
 ];
-const NAMED: [(&str, Coefficients); 3] = [
+const CUBIC5: [Triple; 5] = [
+    [3.3656576, -3.3420992, 0.0],
+    [2.5744352, -1.4957376, 0.0],
+    [2.5368962, -1.4312570, 0.0],
+    [2.4418906, -1.2764040, 0.0],
+    [2.2230472, -0.9630650, 0.0],
+];
+/// Converges to 1.
+const SETTLING: Triple = [2.0, -1.5, 0.5];
+const NAMED: [(&str, Coefficients); 5] = [
     ("jordan", Coefficients::Jordan),
     ("polar_express", Coefficients::PolarExpress),
     ("you", Coefficients::You),
+    ("cubic5", Coefficients::Cubic5),
+    ("deepseek_v4", Coefficients::DeepSeekV4),
 ];
 
 /// Polar Express, the boldest table in use, takes singular values up to 2 on its way.
@@ -38,6 +51,10 @@ pub enum Coefficients {
     PolarExpress,
     /// Jiacheng You's five steps.
     You,
+    /// Five cubic steps (arXiv 2606.00371), which take one product less each.
+    Cubic5,
+    /// DeepSeek-V4's ten steps: eight of Keller Jordan's, and two that converge to 1.
+    DeepSeekV4,
     /// One triple, at every step.
     Repeated(Triple),
     /// A triple for each step.
@@ -51,6 +68,8 @@ impl Coefficients {
             Self::Jordan => vec![JORDAN; steps],
             Self::PolarExpress => POLAR_EXPRESS.to_vec(),
             Self::You => YOU.to_vec(),
+            Self::Cubic5 => CUBIC5.to_vec(),
+            Self::DeepSeekV4 => [&[JORDAN; 8][..], &[SETTLING; 2]].concat(),
             Self::Repeated(triple) => vec![*triple; steps],
             Self::Table(triples) => triples.clone(),
         }
@@ -61,13 +80,25 @@ impl Coefficients {
         if *self == Self::PolarExpress { 1.02 } else { 1.0 }
     }
 
-    /// Why these coefficients cannot run for `steps` steps, if they cannot.
-    pub(super) fn fault(&self, steps: usize) -> Option<String> {
-        let table = self.table(steps);
-        let problem = if table.len() != steps {
+    /// Why these coefficients cannot run for `steps` steps under this method, if they cannot.
+    pub(super) fn fault(&self, method: Method, steps: usize) -> Option<String> {
+        if method != Method::Quintic {
+            let given = match self {
+                Self::Jordan if steps == DEFAULT_STEPS => return None,
+                Self::Jordan => format!("ns_steps={steps}"),
+                _ => format!("ns_coefficients={}", self.to_value()),
+            };
+            return Some(format!(
+                "{given} does not apply to ns_method={}, which is one fixed step; leave it out, \
+                 or use ns_method='quintic'",
+                method.to_value()
+            ));
+        }
+        let (table, is_named) = (self.table(steps), !matches!(self, Self::Repeated(_) | Self::Table(_)));
+        let problem = if table.len() != steps && !(is_named && steps == DEFAULT_STEPS) {
             let length = table.len();
             format!("has {length} steps but ns_steps={steps}; set ns_steps={length}")
-        } else if matches!(self, Self::Repeated(_) | Self::Table(_)) {
+        } else if !is_named {
             let (start, value) = escape(&table)?;
             format!(
                 "diverges on [0, 1]: it takes a singular value of {start:.3} to {value:.3e}; \

@@ -5,7 +5,8 @@ mod coefficients;
 mod names;
 mod value;
 
-pub use choices::{Algorithm, Backend, Dtype, LrScale};
+pub use choices::{Algorithm, Backend, Dtype, LrScale, Method};
+use coefficients::DEFAULT_STEPS;
 pub use coefficients::{Coefficients, Triple};
 pub use names::mistaken_name;
 pub(crate) use value::{Setting, choice};
@@ -102,15 +103,18 @@ options! {
     muon_interleaved: bool = false, FLAG, any;
     /// Muon: storage is (…, in, out), so its last two axes are swapped before the view.
     muon_transposed: bool = false, FLAG, any;
-    /// The number of Newton-Schulz steps.
-    ns_steps: usize = 5, "an integer from 1 to 100", |steps| (1..=100).contains(steps);
+    /// Newton-Schulz, or a rational function in its place.
+    ns_method: Method = Method::Quintic, "'quintic', 'halley' or 'zolotarev'", any;
+    /// The number of Newton-Schulz steps. A named table of another length brings its own.
+    ns_steps: usize = DEFAULT_STEPS, "an integer from 1 to 100", |steps| (1..=100).contains(steps);
     /// Added to the norm that a matrix is divided by.
     ns_eps: f64 = 1e-7, NOT_NEGATIVE, not_negative;
     /// The least precision accepted for Newton-Schulz.
     ns_dtype: Dtype = Dtype::BFloat16, "bfloat16, float16, float32 or float64", any;
     /// The coefficients of Newton-Schulz.
     ns_coefficients: Coefficients = Coefficients::Jordan,
-        "'jordan', 'polar_express', 'you', one (a, b, c) triple, or a triple per step", any;
+        "'jordan', 'polar_express', 'you', 'cubic5', 'deepseek_v4', one (a, b, c) triple, or a \
+         triple per step", any;
     /// What runs Newton-Schulz.
     ns_backend: Backend = Backend::Auto, "'auto', 'native', 'torch' or 'plain'", any;
     /// Compile the framework's operations on CUDA.
@@ -171,7 +175,7 @@ impl Options {
     fn check_after(&self, mut faults: Vec<String>) -> Result<()> {
         self.check_ranges(&mut faults);
         if faults.is_empty() && self.algorithm == Algorithm::Muon {
-            faults.extend(self.ns_coefficients.fault(self.ns_steps));
+            faults.extend(self.ns_coefficients.fault(self.ns_method, self.ns_steps));
         }
         if faults.is_empty() { Ok(()) } else { Err(Error::Options(faults)) }
     }

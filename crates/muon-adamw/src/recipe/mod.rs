@@ -3,10 +3,13 @@
 //! One step is X ← PX, with P = aI + bR + cR² and R = XXᵀ. The Gram form (the Dao lab's Gram
 //! Newton-Schulz) leaves the wide X alone for a *run* of steps, and works on small symmetric
 //! matrices instead: R ← PRP and Q ← QP, then X ← QX once. The standard form is runs of one step.
+//! A rational method is one run, whose Q is a sum of inverses instead of products.
 
+mod rational;
 mod schedule;
 mod steps;
 
+pub use self::rational::{Fraction, Rational};
 pub use self::schedule::{Precision, allows_sixteen_bits};
 use self::schedule::{may_join, schedule};
 use self::steps::{Step, growth};
@@ -157,12 +160,20 @@ pub struct Recipe {
     pub runs: Vec<Run>,
     /// Only [`Arithmetic::Int16`] has one.
     pub shortcut: Option<Shortcut>,
+    /// If there is one, it gives Q for the only run, which has no products.
+    pub rational: Option<Rational>,
 }
 
 impl Recipe {
     /// The cheapest recipe that meets the accuracy of `options.ns_dtype` on a matrix with sides
     /// `short` ≤ `long`. The options must have passed their check.
     pub fn new(options: &Options, arithmetic: Arithmetic, short: usize, long: usize) -> Self {
+        let (norm_margin, eps) = (options.ns_coefficients.norm_margin(), options.norm_eps());
+        if let Some(rational) = Rational::of(options.ns_method) {
+            let precision = rational.precision(options.ns_dtype, arithmetic);
+            let run = Run { precision, products: Vec::new(), growth: rational.growth(), shift: 0.0 };
+            return Self { norm_margin, eps, runs: vec![run], shortcut: None, rational: Some(rational) };
+        }
         let steps = Step::all(options);
         let scheduled = schedule(&steps, options.ns_dtype, arithmetic, short, long);
         let shortcut = match scheduled[..] {
@@ -190,10 +201,10 @@ impl Recipe {
             run
         };
         Self {
-            norm_margin: options.ns_coefficients.norm_margin(),
-            eps: options.norm_eps(),
+norm_margin, eps,
             runs: scheduled.into_iter().map(run).collect(),
             shortcut,
+ rational: None,
         }
     }
 
@@ -209,7 +220,8 @@ impl Recipe {
     }
 
     /// Multiplications plus additions for one matrix, with one triangle of each symmetric
-    /// product, and the shortcut if there is one.
+    /// product, and the shortcut if there is one. Beside int16 products an inverse counts twice, because
+    /// it is taken in float32.
     pub fn operations(&self, short: usize, long: usize) -> f64 {
         let (runs, products) = match &self.shortcut {
             Some(shortcut) => {
@@ -217,6 +229,8 @@ impl Recipe {
             }
             None => (self.runs.len(), self.runs.iter().map(|run| run.products.len()).sum()),
         };
+        let inverses = self.rational.map_or(0, |rational| rational.fractions.len());
+        let products = products + inverses * if self.uses(Precision::Sixteen) { 2 } else { 1 };
         let (short, long) = (short as f64, long as f64);
         short * short * (3.0 * long * runs as f64 + short * products as f64)
     }

@@ -10,12 +10,12 @@ use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, MatMut, MatRef, Par};
 
-use super::{Engine, Iteration, Workspace, triangle};
+use super::{Engine, Iteration, Workspace, inverse, triangle};
 use crate::cpu::access::{self, Order};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::{Real, vectorized};
 use crate::options::Dtype;
-use crate::recipe::{Precision, Product, Slot};
+use crate::recipe::{Precision, Product, Rational, Slot};
 use crate::tensor::convert;
 
 const LARGEST_TILE: usize = 384;
@@ -30,7 +30,8 @@ struct Float<'a, 'b, T> {
 
 /// The scratch that [`orthogonalize`] needs beside the workspace.
 pub(in crate::cpu) fn scratch_bytes<T: Real>(shape @ [rows, columns]: [usize; 2]) -> usize {
-    Workspace::<T>::bytes(shape, 1) + 4 * Workspace::<T>::bytes([rows.min(columns); 2], 1)
+    let slot = Workspace::<T>::bytes([rows.min(columns); 2], inverse::PADDING);
+ Workspace::<T>::bytes(shape, 1) + 4 * slot
 }
 
 /// Takes the runs of `T`'s precision. The products are always done in `order`, because their
@@ -44,7 +45,10 @@ pub(in crate::cpu) fn orthogonalize<'a, T: Real>(
 ) {
     let (given, side) = (x.order, x.rows.min(x.columns));
     let spare_x = Workspace::carve(&mut scratch, x.shape(), order, 1).data;
-    let mut slot = || Workspace::carve(&mut scratch, [side; 2], Order::ColumnMajor, 1);
+    let mut slot = || {
+ let room = Workspace::carve(&mut scratch, [side; 2], Order::ColumnMajor, inverse::PADDING);
+ Workspace::new(room.data, [side; 2], Order::ColumnMajor, 1)
+ };
     let mut engine =
         Float { x, spare_x, slots: [slot(), slot(), slot()], spare_slot: slot(), team };
     let is_double = T::DTYPE == Dtype::Float64;
@@ -207,6 +211,16 @@ impl<T: Real> Engine for Float<'_, '_, T> {
             #[inline(always)]
             || self.slots[r].data.iter_mut().for_each(move |value| *value *= scale),
         );
+    }
+
+    fn rational(&mut self, scale: impl FnOnce(f64) -> f64, rational: &Rational) -> f64 {
+        self.gram(scale);
+        let [r, p, q] = &mut self.slots;
+        let side = r.rows;
+        inverse::to_triangle(r, p.data);
+        let trace = inverse::evaluate(rational, [p.data, r.data, q.data], side, self.team);
+        inverse::from_triangle(p.data, q);
+        trace
     }
 
     fn multiply(&mut self, &Product { target, left, right, alpha, beta, gamma, delta }: &Product) {

@@ -1,11 +1,13 @@
 //! Interprets a recipe on one matrix.
 
-use crate::recipe::{Precision, Product, Recipe, Shortcut};
+use crate::recipe::{Precision, Product, Rational, Recipe, Shortcut};
 
 /// Holds X and the three slots, and multiplies them.
 pub(super) trait Engine {
     /// R ← s·XXᵀ, where s is `scale(‖X‖²)`.
     fn gram(&mut self, scale: impl FnOnce(f64) -> f64);
+    /// Q ← the function of the R that [`Self::gram`] would give. Returns the trace of QR.
+    fn rational(&mut self, scale: impl FnOnce(f64) -> f64, rational: &Rational) -> f64;
     fn multiply(&mut self, product: &Product);
     /// The trace of R.
     fn trace(&self) -> f64;
@@ -51,14 +53,20 @@ impl<'a> Iteration<'a> {
         let Self { recipe, side, prescale, ref mut gain, ref mut norm, aligns, .. } = *self;
         let runs = recipe.runs.iter().enumerate().filter(|(_, run)| run.precision == precision);
         for (index, run) in runs {
-            engine.gram(|norm_squared| {
+            let scale = |norm_squared: f64| {
                 if index == 0 && norm_squared + recipe.eps > 0.0 {
                     *norm = norm_squared.sqrt();
                     *gain = 1.0 / (recipe.norm_margin * *norm + recipe.eps * prescale);
                 }
                 // With a tiny eps, the square of a zero matrix's gain would overflow.
                 if norm_squared > 0.0 { *gain * *gain } else { 0.0 }
-            });
+            };
+            if let Some(rational) = &recipe.rational {
+                let trace = engine.rational(scale, rational);
+                self.alignment = aligns.then(|| trace / (*gain * *norm));
+                return engine.apply(run.shift);
+            }
+            engine.gram(scale);
             let shortcut = recipe.shortcut.as_ref().filter(|_| {
                 index == 0 && !(Shortcut::needs_distinct_rows(side) && engine.has_parallel_rows())
             });

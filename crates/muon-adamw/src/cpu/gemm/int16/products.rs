@@ -7,11 +7,11 @@ use super::arch::{Vector, load, store};
 use super::microkernel;
 use super::pack::{Line, Packed, SQUARES, Square};
 use super::symmetric::{SQUARE, Symmetric, trace_of_product};
-use crate::cpu::gemm::{Engine, Iteration, Workspace, triangle};
+use crate::cpu::gemm::{Engine, Iteration, Workspace, inverse, triangle};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::scratch::{Buffer, bytes_for};
 use crate::geometry::Matrix;
-use crate::recipe::{Precision, Product, Shortcut, Slot};
+use crate::recipe::{Precision, Product, Rational, Shortcut, Slot};
 
 const TASKS_PER_THREAD: usize = 12;
 
@@ -112,7 +112,8 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
         packed
     }
 
-    /// `target` ← what `begin(row, column)` puts in each square, plus α·`left`·`right`ᵀ.
+    /// `target` ← what `begin(row, column)` puts in each square, plus α·`left`·`right`ᵀ. It is
+    /// not yet finished.
     fn symmetric_product(
         &self,
         target: Symmetric<'a>,
@@ -154,9 +155,13 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
                 }
             },
         );
+    }
+
+    /// Packs a matrix whose squares have been computed.
+    fn finish(&self, target: Symmetric<'a>) {
         self.for_each(
-            team.for_elements(left.rows * left.rows),
-            panels,
+            self.team.for_elements(target.packed.rows.pow(2)),
+            target.packed.panels(),
             #[inline(always)]
             |panel| {
                 for block in 0..target.packed.blocks() {
@@ -165,6 +170,22 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
                 }
             },
         );
+    }
+
+    fn unfinished_gram(&self, r: Symmetric<'a>, scale: impl FnOnce(f64) -> f64) {
+        let x = self.pack_x(self.is_wide);
+        let mut sums = [0.0; PANEL];
+        for block in 0..x.blocks() {
+            for panel in 0..x.panels() {
+                // SAFETY: the panel is packed, and no task is running.
+                let squares: [f32; PANEL] =
+                    unsafe { load(x.at(block, panel..panel + 1).add(SQUARES)) };
+                sums.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
+            }
+        }
+        // SAFETY: the square belongs to the calling task.
+        let clear = |row, column| unsafe { r.square(row, column).start.write_bytes(0, SQUARE) };
+        self.symmetric_product(r, [x, x], scale(sums.iter().sum()) as f32, clear);
     }
 
     /// Multiplies one square of X by the diagonal of Q.
@@ -188,19 +209,18 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
 
 impl<V: Vector> Engine for Int16<'_, '_, V> {
     fn gram(&mut self, scale: impl FnOnce(f64) -> f64) {
-        let (x, r) = (self.pack_x(self.is_wide), self.slots[Slot::R as usize]);
-        let mut sums = [0.0; PANEL];
-        for block in 0..x.blocks() {
-            for panel in 0..x.panels() {
-                // SAFETY: the panel is packed, and no task is running.
-                let squares: [f32; PANEL] =
-                    unsafe { load(x.at(block, panel..panel + 1).add(SQUARES)) };
-                sums.iter_mut().zip(squares).for_each(|(sum, square)| *sum += f64::from(square));
-            }
-        }
-        // SAFETY: the square belongs to the calling task.
-        let clear = |row, column| unsafe { r.square(row, column).start.write_bytes(0, SQUARE) };
-        self.symmetric_product(r, [x, x], scale(sums.iter().sum()) as f32, clear);
+        self.unfinished_gram(self.slots[Slot::R as usize], scale);
+        self.finish(self.slots[Slot::R as usize]);
+    }
+
+    fn rational(&mut self, scale: impl FnOnce(f64) -> f64, rational: &Rational) -> f64 {
+        let [r, p, q] = self.slots;
+        self.unfinished_gram(q, scale);
+        // SAFETY: no task is running, and these are the only borrows.
+        let triangles = [q, p, r].map(|slot| unsafe { slot.squares.all_mut() });
+        let trace = inverse::evaluate(rational, triangles, q.packed.rows, self.team);
+        self.finish(q);
+        trace
     }
 
     fn multiply(&mut self, product: &Product) {
@@ -216,6 +236,7 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
             #[inline(always)]
             |row, column| unsafe { target.begin(self.v, (row, column), [left, right], factors) },
         );
+        self.finish(target);
     }
 
     fn trace(&self) -> f64 {

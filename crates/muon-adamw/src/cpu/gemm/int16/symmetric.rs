@@ -13,7 +13,7 @@ pub(super) const SQUARE: usize = PANEL * PANEL;
 
 #[derive(Clone, Copy)]
 pub(super) struct Symmetric<'a> {
-    squares: Buffer<'a, f32>,
+    pub squares: Buffer<'a, f32>,
     pub diagonal: Buffer<'a, f32>,
     /// Whole rows, without the diagonal.
     pub packed: Packed<'a>,
