@@ -38,6 +38,7 @@ def zeropower_via_newton_schulz(
     compiled: bool = False,
     *,
     backend: str = "auto",
+    method: str = "quintic",
 ) -> Tensor:
     """Pushes the singular values of each matrix in the last two axes to about 0.7 to 1.2.
 
@@ -48,6 +49,8 @@ def zeropower_via_newton_schulz(
         dtype: The type of the result, and the least precision accepted.
         compiled: Run the PyTorch operations as one Inductor graph.
         backend: "auto", "native", "torch" or "plain".
+        method: "quintic" for Newton-Schulz, or "halley" or "zolotarev" for one rational step in
+            its place. Those are faster on a CPU, give other results, and take no `steps`.
 
     Returns:
         A tensor of the same shape, outside of autograd.
@@ -69,10 +72,9 @@ def zeropower_via_newton_schulz(
     if compiled and backend == "native":
         raise ValueError("compiled=True compiles PyTorch operations; use backend='auto' or 'torch'")
     settings = {"ns_steps": steps, "ns_eps": eps, "ns_dtype": NAMES[dtype], "ns_backend": backend}
+    settings |= {"ns_method": method, "lr_scale": "none", "muon_shape": tuple(matrix.shape)}
     try:
-        options = _core.Options(
-            settings | {"algorithm": "muon", "lr_scale": "none", "muon_shape": tuple(matrix.shape)}
-        )
+        options = _core.Options(settings | {"algorithm": "muon"})
     except ValueError as error:  # The arguments here are the options without their prefix.
         raise ValueError(str(error).replace("ns_", "")) from None
     result: Tensor = _orthogonalize(matrix, options, dtype, compiled)

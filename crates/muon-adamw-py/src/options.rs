@@ -3,7 +3,7 @@
 use muon_adamw::batching::{self, Limits, Member};
 use muon_adamw::geometry::Geometry;
 use muon_adamw::options::{self, Dtype, Options};
-use muon_adamw::recipe::{Arithmetic, Product, Recipe, Run};
+use muon_adamw::recipe::{Arithmetic, Product, Rational, Recipe, Run};
 use muon_adamw::state;
 use pyo3::exceptions::{PyAttributeError, PyValueError};
 use pyo3::prelude::*;
@@ -17,6 +17,8 @@ use crate::values::{settings, to_python};
 type ProductTuple = (usize, usize, usize, f64, f64, f64, f64);
 /// (dtype, growth, shift, products).
 type RunTuple = (&'static str, f64, f64, Vec<ProductTuple>);
+/// (dtype, constant, each fraction's weight and shift).
+type RationalTuple = (&'static str, f64, Vec<(f64, f64)>);
 
 pub fn dtype(name: &str) -> PyResult<Dtype> {
     Dtype::from_name(name).ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
@@ -77,6 +79,14 @@ impl PyOptions {
     fn coefficient_table(&self) -> (f64, Vec<(f64, f64, f64)>) {
         let table = self.0.ns_coefficients.table(self.0.ns_steps);
         (self.0.ns_coefficients.norm_margin(), table.into_iter().map(Into::into).collect())
+    }
+
+    fn rational(&self) -> Option<RationalTuple> {
+        let Recipe { rational, runs, .. } = Recipe::new(&self.0, Arithmetic::General, 1, 1);
+        rational.map(|Rational { constant, fractions }| {
+            let fractions = fractions.iter().map(|each| (each.weight, each.shift)).collect();
+            (runs[0].precision.dtype().name(), constant, fractions)
+        })
     }
 
     fn runs(&self, short: usize, long: usize, fast_float16: bool) -> Vec<RunTuple> {

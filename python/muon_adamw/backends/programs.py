@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _core
 from .._tensors import FLOATS, NAMES
 from .iterations import PlainLoop, Recipe, Run, run_plain, run_recipe
+from .rational import Rational, run_rational
 
 FAST_FLOAT16_DEVICES = {"cuda", "mps", "xpu"}  # ROCm calls itself "cuda".
 
@@ -20,17 +21,20 @@ _compiled: dict[object, Callable[[Tensor, Any], Tensor]] = {}
 def working_dtype(options: _core.Options, device: torch.device) -> str:
     """The widest type that products are made in."""
     program = _program(options, device, 1, 1)  # Types do not depend on the shape.
-    return NAMES[program.dtype if isinstance(program, PlainLoop) else program.runs[0].dtype]
+    return NAMES[program.runs[0].dtype if isinstance(program, Recipe) else program.dtype]
 
 
 def _program(
     options: _core.Options, device: torch.device, short: int, long: int
-) -> PlainLoop | Recipe:
+) -> PlainLoop | Recipe | Rational:
     dtypes = FLOATS
     if device.type == "mps":
         if options.ns_dtype == "float64":
             raise ValueError("Apple GPUs have no float64; use float32 for ns_dtype")
         dtypes = FLOATS | {"float64": torch.float32}
+    if rational := options.rational():
+        name, constant, fractions = rational
+        return Rational(dtypes[name], options.norm_eps(), constant, tuple(fractions))
     margin, table = options.coefficient_table()
     if options.ns_backend == "plain":
         return PlainLoop(FLOATS[options.ns_dtype], margin, options.norm_eps(), tuple(table))
@@ -46,6 +50,8 @@ def orthogonalize(matrix: Tensor, options: _core.Options, compiled: bool) -> Ten
     in_float32 = False
     if isinstance(program, Recipe):
         function, in_float32 = run_recipe, any(run.dtype == torch.float32 for run in program.runs)
+    elif isinstance(program, Rational):
+        function, in_float32 = run_rational, program.dtype == torch.float32
     if compiled:
         key = (function, program, matrix.shape, matrix.stride(), matrix.device, matrix.dtype)
         function = _compiled.get(key) or _compiled.setdefault(key, _compile(function))

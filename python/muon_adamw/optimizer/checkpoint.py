@@ -78,7 +78,7 @@ def prepare(
         labels = {key: ours[key] for key in ("name", "param_names") if key in ours}
         keys = [SCALE_KEY if name == "lr_scale" else name for name in kept_by_group[index]]
         keys += {"params", "routing_version"} & ours.keys()
-        group = labels | theirs | {key: ours[key] for key in keys}
+        group = labels | {"ns_method": "quintic"} | theirs | {key: ours[key] for key in keys}
         options = read_options(index, at_rest(group))
         group["ns_dtype"], group[_core.FORMAT_KEY] = FLOATS[options.ns_dtype], _core.FORMAT_VERSION
         if options.algorithm == "muon":

@@ -19,7 +19,13 @@ from ..routing.tree import read_tree
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_NEWER_THAN_FORMAT_1 = ("logical_group", "routing_version", "scheduled_momentum", "lr_scale")
+_NEWER_THAN_FORMAT_1 = (
+    "logical_group",
+    "routing_version",
+    "scheduled_momentum",
+    "lr_scale",
+    "ns_method",
+)
 
 
 def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None:

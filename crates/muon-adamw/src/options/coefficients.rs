@@ -94,7 +94,8 @@ impl Coefficients {
                 method.to_value()
             ));
         }
-        let (table, is_named) = (self.table(steps), !matches!(self, Self::Repeated(_) | Self::Table(_)));
+        let (table, is_named) =
+            (self.table(steps), !matches!(self, Self::Repeated(_) | Self::Table(_)));
         let problem = if table.len() != steps && !(is_named && steps == DEFAULT_STEPS) {
             let length = table.len();
             format!("has {length} steps but ns_steps={steps}; set ns_steps={length}")

@@ -171,8 +171,15 @@ impl Recipe {
         let (norm_margin, eps) = (options.ns_coefficients.norm_margin(), options.norm_eps());
         if let Some(rational) = Rational::of(options.ns_method) {
             let precision = rational.precision(options.ns_dtype, arithmetic);
-            let run = Run { precision, products: Vec::new(), growth: rational.growth(), shift: 0.0 };
-            return Self { norm_margin, eps, runs: vec![run], shortcut: None, rational: Some(rational) };
+            let run =
+                Run { precision, products: Vec::new(), growth: rational.growth(), shift: 0.0 };
+            return Self {
+                norm_margin,
+                eps,
+                runs: vec![run],
+                shortcut: None,
+                rational: Some(rational),
+            };
         }
         let steps = Step::all(options);
         let scheduled = schedule(&steps, options.ns_dtype, arithmetic, short, long);
@@ -201,10 +208,11 @@ impl Recipe {
             run
         };
         Self {
-norm_margin, eps,
+            norm_margin,
+            eps,
             runs: scheduled.into_iter().map(run).collect(),
             shortcut,
- rational: None,
+            rational: None,
         }
     }
 

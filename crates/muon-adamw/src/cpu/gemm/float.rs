@@ -31,7 +31,7 @@ struct Float<'a, 'b, T> {
 /// The scratch that [`orthogonalize`] needs beside the workspace.
 pub(in crate::cpu) fn scratch_bytes<T: Real>(shape @ [rows, columns]: [usize; 2]) -> usize {
     let slot = Workspace::<T>::bytes([rows.min(columns); 2], inverse::PADDING);
- Workspace::<T>::bytes(shape, 1) + 4 * slot
+    Workspace::<T>::bytes(shape, 1) + 4 * slot
 }
 
 /// Takes the runs of `T`'s precision. The products are always done in `order`, because their
@@ -46,9 +46,9 @@ pub(in crate::cpu) fn orthogonalize<'a, T: Real>(
     let (given, side) = (x.order, x.rows.min(x.columns));
     let spare_x = Workspace::carve(&mut scratch, x.shape(), order, 1).data;
     let mut slot = || {
- let room = Workspace::carve(&mut scratch, [side; 2], Order::ColumnMajor, inverse::PADDING);
- Workspace::new(room.data, [side; 2], Order::ColumnMajor, 1)
- };
+        let room = Workspace::carve(&mut scratch, [side; 2], Order::ColumnMajor, inverse::PADDING);
+        Workspace::new(room.data, [side; 2], Order::ColumnMajor, 1)
+    };
     let mut engine =
         Float { x, spare_x, slots: [slot(), slot(), slot()], spare_slot: slot(), team };
     let is_double = T::DTYPE == Dtype::Float64;

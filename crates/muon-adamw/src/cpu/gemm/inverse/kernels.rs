@@ -33,7 +33,9 @@ pub(super) fn with_registers<R>(body: impl FnOnce(Registers) -> R) -> R {
 fn subtract_multiple<T: Real, const N: usize>(row: &mut [T; N], factor: T, other: &[T; N]) {
     for (value, other) in row.iter_mut().zip(other) {
         *value = match T::DTYPE {
-            Dtype::Float64 => T::from_f64((-factor.cast::<f64>()).mul_add(other.cast(), value.cast())),
+            Dtype::Float64 => {
+                T::from_f64((-factor.cast::<f64>()).mul_add(other.cast(), value.cast()))
+            }
             _ => T::from_f32((-factor.cast::<f32>()).mul_add(other.cast(), value.cast())),
         };
     }
@@ -83,7 +85,8 @@ fn tiles<T: Real, const ROWS: usize, const COLUMNS: usize>(
                 sums[r] = rows[r].as_chunks().0[across];
             });
             for (left, right) in left.iter().zip(right) {
-                let (left, right) = (&left.as_chunks::<ROWS>().0[down], right.as_chunks().0[across]);
+                let (left, right) =
+                    (&left.as_chunks::<ROWS>().0[down], right.as_chunks().0[across]);
                 unrolled!(r => if r < ROWS {
                     subtract_multiple(&mut sums[r], left[r], &right);
                 });

@@ -31,7 +31,9 @@ fn position(row: usize, column: usize) -> usize {
 pub(super) fn to_triangle<T: Real>(matrix: &Workspace<'_, T>, triangle: &mut [T]) {
     triangle[..triangle_len(matrix.rows)].fill(T::ZERO);
     for (row, values) in matrix.data.chunks(matrix.ld).take(matrix.rows).enumerate() {
-        for (square, values) in values[..matrix.columns].chunks(SIDE).take(row / SIDE + 1).enumerate() {
+        for (square, values) in
+            values[..matrix.columns].chunks(SIDE).take(row / SIDE + 1).enumerate()
+        {
             triangle[position(row, square * SIDE)..][..values.len()].copy_from_slice(values);
         }
     }

@@ -7,7 +7,9 @@
 
 use std::ops::Range;
 
-use super::kernels::{Cholesky, Registers, SIDE, Square, subtract_product, transposed, with_registers};
+use super::kernels::{
+    Cholesky, Registers, SIDE, Square, subtract_product, transposed, with_registers,
+};
 use crate::cpu::gemm::triangle;
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::Real;
@@ -26,8 +28,10 @@ pub(super) fn negated_inverse<'a, T: Real>(
     team: Team<'_>,
 ) {
     let rows = side.div_ceil(SIDE);
-    let (height, tasks) = ((rows / 4).clamp(1, MOST_ROWS_PER_BLOCK), rows.div_ceil(SQUARES_PER_TASK));
-    let (team, share) = (team.for_elements(side * side / 4), |task| chunk(task, SQUARES_PER_TASK, rows));
+    let (height, tasks) =
+        ((rows / 4).clamp(1, MOST_ROWS_PER_BLOCK), rows.div_ceil(SQUARES_PER_TASK));
+    let (team, share) =
+        (team.for_elements(side * side / 4), |task| chunk(task, SQUARES_PER_TASK, rows));
     for index in 0..rows.div_ceil(height) {
         let block = Block { matrix, factors, side, rows: chunk(index, height, rows) };
         for row in block.rows.clone() {
@@ -86,10 +90,17 @@ impl<'a, T: Real> Block<'a, T> {
     /// # Safety
     /// Nothing may be writing to the W of those rows.
     #[inline(always)]
-    unsafe fn catch_up(&self, registers: Registers, square: &mut Square<T>, at: [usize; 2], end: usize) {
+    unsafe fn catch_up(
+        &self,
+        registers: Registers,
+        square: &mut Square<T>,
+        at: [usize; 2],
+        end: usize,
+    ) {
         let taken_out = |index: usize| if index < end { index } else { 0 };
         let rows = self.rows.start.max(taken_out(at[0])).max(taken_out(at[1]))..end;
-        let (left, right) = (self.factor_range(rows.clone(), at[0]), self.factor_range(rows, at[1]));
+        let (left, right) =
+            (self.factor_range(rows.clone(), at[0]), self.factor_range(rows, at[1]));
         // SAFETY: the caller's promise.
         let (left, right) = unsafe { (self.factors.get(left), self.factors.get(right)) };
         subtract_product(registers, square, left, right);
@@ -114,7 +125,13 @@ impl<'a, T: Real> Block<'a, T> {
     /// # Safety
     /// Only calls for other columns of this row may be using the block.
     #[inline(always)]
-    unsafe fn solve(&self, registers: Registers, pivot: &Cholesky<T>, row: usize, columns: Range<usize>) {
+    unsafe fn solve(
+        &self,
+        registers: Registers,
+        pivot: &Cholesky<T>,
+        row: usize,
+        columns: Range<usize>,
+    ) {
         for column in columns {
             // SAFETY: these two squares are the caller's, and earlier rows' W is at rest.
             unsafe {
@@ -143,7 +160,12 @@ impl<'a, T: Real> Block<'a, T> {
             for column in columns.start..columns.end.min(row + 1) {
                 // SAFETY: the square is the caller's, and W is at rest.
                 unsafe {
-                    self.catch_up(registers, self.square(row, column), [row, column], self.rows.end);
+                    self.catch_up(
+                        registers,
+                        self.square(row, column),
+                        [row, column],
+                        self.rows.end,
+                    );
                 }
             }
         }
