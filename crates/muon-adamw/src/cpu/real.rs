@@ -38,6 +38,19 @@ pub(super) use with_real;
 /// Compiles `body`, which must be `#[inline(always)]`, for each vector width, and runs the widest.
 #[inline(always)]
 pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
+    // pulp has AVX-512 only behind a feature, which would compile all of faer for it once more.
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+    {
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+        fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the CPU has those features.
+        return unsafe { with_avx512(body) };
+    }
     pulp::Arch::new().dispatch(body)
 }
 

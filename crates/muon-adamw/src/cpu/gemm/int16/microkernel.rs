@@ -6,9 +6,10 @@
 //!     output[r][c] += sum[r][c] · (left.scale[r] · right.scale[c] · alpha)            (f32)
 //! ```
 //!
-//! Without VNNI, multiplications have fewer ports than additions. Winograd's inner product (1968)
+//! Most CPUs have fewer ports for multiplications than for additions. Winograd's inner product (1968)
 //! halves them: a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁, where the last two terms belong to
 //! one row each and are summed when it is packed. Integers wrap, so the result is still exact.
+//! Some rows of a tile can take that form and the rest the plain one, which keeps every port busy.
 
 use std::ops::Range;
 
@@ -16,6 +17,17 @@ use super::PANEL;
 use super::arch::{Vector, load, store};
 use super::pack::{CORRECTION, HEADER, Line, Packed, SCALE, Square};
 use crate::cpu::real::prefetch;
+
+/// A `for` loop with a constant end, written out. The compiler's own unrolling gives up on bodies
+/// of this size, and the sums would then live in memory.
+macro_rules! unrolled {
+    ($index:ident in 0..$end:expr, of [$($value:literal)+] => $body:block) => {
+        $(if const { $value < $end } {
+            let $index: usize = $value;
+            $body
+        })+
+    };
+}
 
 /// One left panel, times some right panels, into a row of squares.
 #[derive(Clone, Copy)]
@@ -38,7 +50,7 @@ struct Operands {
 ///
 /// # Safety
 /// The panels must be packed and at rest. The squares must be valid and used by nothing else.
-#[inline(always)]
+#[inline(never)]
 pub(super) unsafe fn multiply<V: Vector>(
     v: V,
     (left, row): (Packed<'_>, usize),
@@ -59,28 +71,35 @@ pub(super) unsafe fn multiply<V: Vector>(
         alpha,
         upcoming: std::ptr::null(),
     };
-    while remaining > 0 {
-        let panels = remaining.min(2 * V::LANES / PANEL);
-        let is_last = remaining == panels;
-        operands.upcoming = match is_last {
-            true => operands.left.wrapping_add(operands.right_step),
-            false => operands.right.wrapping_add(panels * operands.right_step),
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            match is_last || is_first_row {
-                true => squares::<V, true>(v, operands, rows, panels),
-                false => squares::<V, false>(v, operands, rows, panels),
+    v.enable(
+        #[inline(always)]
+        move || {
+            while remaining > 0 {
+                let panels = remaining.min(2 * V::LANES / PANEL);
+                let is_last = remaining == panels;
+                operands.upcoming = match is_last {
+                    true => operands.left.wrapping_add(operands.right_step),
+                    false => operands.right.wrapping_add(panels * operands.right_step),
+                };
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match (is_last || is_first_row, v.uses_winograd()) {
+                        (true, true) => squares::<V, true, true>(v, operands, rows, panels),
+                        (true, false) => squares::<V, true, false>(v, operands, rows, panels),
+                        (false, true) => squares::<V, false, true>(v, operands, rows, panels),
+                        (false, false) => squares::<V, false, false>(v, operands, rows, panels),
+                    }
+                }
+                operands.right = operands.right.wrapping_add(panels * operands.right_step);
+                operands.output.start = operands.output.start.wrapping_add(panels * output_step);
+                remaining -= panels;
             }
-        }
-        operands.right = operands.right.wrapping_add(panels * operands.right_step);
-        operands.output.start = operands.output.start.wrapping_add(panels * output_step);
-        remaining -= panels;
-    }
+        },
+    )
 }
 
 #[inline(always)]
-unsafe fn squares<V: Vector, const FETCHES: bool>(
+unsafe fn squares<V: Vector, const FETCHES: bool, const WINOGRAD: bool>(
     v: V,
     operands: Operands,
     rows: usize,
@@ -89,20 +108,28 @@ unsafe fn squares<V: Vector, const FETCHES: bool>(
     // SAFETY: each arm stays within the left panel and `panels` right ones.
     unsafe {
         match V::MR {
-            4 => tiles::<V, 4, 2, FETCHES>(v, operands, 0..rows),
+            4 => tiles::<V, 4, 2, FETCHES, WINOGRAD>(v, operands, 0..rows),
             6 => {
-                tiles::<V, 6, 2, FETCHES>(v, operands, 0..rows.min(12));
-                tiles::<V, 4, 2, FETCHES>(v, operands, 12..rows);
+                tiles::<V, 6, 2, FETCHES, WINOGRAD>(v, operands, 0..rows.min(12));
+                tiles::<V, 4, 2, FETCHES, WINOGRAD>(v, operands, 12..rows);
             }
-            _ if panels == 2 => tiles::<V, 8, 2, FETCHES>(v, operands, 0..rows),
-            _ => tiles::<V, 16, 1, FETCHES>(v, operands, 0..rows),
+            _ if panels == 2 => tiles::<V, 8, 2, FETCHES, WINOGRAD>(v, operands, 0..rows),
+            // One vector wide, a tile is bound by its loads.
+            _ if rows <= 8 => tiles::<V, 8, 1, false, false>(v, operands, 0..rows),
+            _ => tiles::<V, 16, 1, false, false>(v, operands, 0..rows),
         }
     }
 }
 
 #[inline(always)]
-#[allow(clippy::needless_range_loop)] // The loops are unrolled into registers by index.
-unsafe fn tiles<V: Vector, const MR: usize, const VECTORS: usize, const FETCHES: bool>(
+#[allow(clippy::needless_range_loop, unconditional_panic)] // The loops are unrolled into registers by index.
+unsafe fn tiles<
+    V: Vector,
+    const MR: usize,
+    const VECTORS: usize,
+    const FETCHES: bool,
+    const WINOGRAD: bool,
+>(
     v: V,
     operands: Operands,
     rows: Range<usize>,
@@ -111,6 +138,7 @@ unsafe fn tiles<V: Vector, const MR: usize, const VECTORS: usize, const FETCHES:
     let quads = rounds * V::QUADS_PER_ROUND;
     // The panel and the lane at which output vector `c` starts.
     let position = |c: usize| (c * V::LANES / PANEL, c * V::LANES % PANEL);
+    let is_winograd = |r: usize| WINOGRAD && V::WINOGRAD_ROWS >> r & 1 == 1;
     for first in rows.step_by(MR) {
         // SAFETY: lines stay within the panels, and lanes within a line.
         unsafe {
@@ -126,8 +154,8 @@ unsafe fn tiles<V: Vector, const MR: usize, const VECTORS: usize, const FETCHES:
             };
 
             let mut sums = [[v.splat_int(0); VECTORS]; MR];
-            if V::WINOGRAD {
-                for r in 0..MR {
+            for r in 0..MR {
+                if is_winograd(r) {
                     for c in 0..VECTORS {
                         sums[r][c] = v
                             .add_int(v.splat_int(*left(CORRECTION, r)), load(right(CORRECTION, c)));
@@ -135,33 +163,25 @@ unsafe fn tiles<V: Vector, const MR: usize, const VECTORS: usize, const FETCHES:
                 }
             }
             for round in 0..rounds {
-                for quad in (0..V::QUADS_PER_ROUND).map(|part| round * V::QUADS_PER_ROUND + part) {
+                unrolled!(part in 0..V::QUADS_PER_ROUND, of [0 1] => {
+                    let quad = round * V::QUADS_PER_ROUND + part;
                     let line = HEADER + 2 * quad;
                     if FETCHES {
                         // Each tile fetches its share of the upcoming panel.
                         prefetch(upcoming.wrapping_byte_add((first * quads + MR * quad) * 8), 1);
                     }
-                    if V::WINOGRAD {
-                        for r in 0..MR {
-                            let (a0, a1) =
-                                (v.splat_int(*left(line, r)), v.splat_int(*left(line + 1, r)));
-                            for c in 0..VECTORS {
-                                let (b0, b1) = (load(right(line, c)), load(right(line + 1, c)));
-                                sums[r][c] =
-                                    v.dot(sums[r][c], v.add_pairs(a0, b1), v.add_pairs(a1, b0));
-                            }
+                    unrolled!(r in 0..MR, of [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] => {
+                        let a0 = v.splat_int(*left(line, r));
+                        let a1 = v.splat_int(*left(line + 1, r));
+                        for c in 0..VECTORS {
+                            let (b0, b1) = (load(right(line, c)), load(right(line + 1, c)));
+                            sums[r][c] = match is_winograd(r) {
+                                true => v.dot(sums[r][c], v.add_pairs(a0, b1), v.add_pairs(a1, b0)),
+                                false => v.dot(v.dot(sums[r][c], a0, b0), a1, b1),
+                            };
                         }
-                    } else {
-                        for line in [line, line + 1] {
-                            for r in 0..MR {
-                                let a = v.splat_int(*left(line, r));
-                                for c in 0..VECTORS {
-                                    sums[r][c] = v.dot(sums[r][c], a, load(right(line, c)));
-                                }
-                            }
-                        }
-                    }
-                }
+                    });
+                });
             }
             for c in 0..VECTORS {
                 let (panel, lane) = position(c);

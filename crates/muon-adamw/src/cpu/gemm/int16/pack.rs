@@ -137,18 +137,17 @@ unsafe fn round_rows<V: Vector>(v: V, squares: &[Square], lane: usize, panel: *m
         for square in squares {
             for k in 0..PANEL {
                 let x: V::Float = load(column(square, k));
-                let squared = v.mul(x, x);
-                sums[k % 4] = v.add(sums[k % 4], squared);
-                maxima[k % 4] = v.max(maxima[k % 4], squared);
+                sums[k % 4] = v.mul_add(x, x, sums[k % 4]);
+                maxima[k % 4] = v.max_magnitude(maxima[k % 4], x);
             }
         }
         let sum = v.add(v.add(sums[0], sums[1]), v.add(sums[2], sums[3]));
         let amax = v.max(v.max(maxima[0], maxima[1]), v.max(maxima[2], maxima[3]));
-        let amax_as_sum = v.mul(amax, v.splat((ROW_NORM / LARGEST_ENTRY).powi(2)));
+        let amax_as_sum = v.mul(v.mul(amax, amax), v.splat((ROW_NORM / LARGEST_ENTRY).powi(2)));
         let bound = v.max(v.max(sum, amax_as_sum), v.splat(LEAST_SQUARES));
         let units = v.div(v.splat(ROW_NORM), v.sqrt(bound));
 
-        let (mut rounded_sum, mut surplus) = (v.splat_int(0), v.splat_int(0));
+        let (mut rounded_sums, mut surpluses) = ([v.splat_int(0); 4], [v.splat_int(0); 2]);
         for (index, square) in squares.iter().enumerate() {
             for quad in 0..PANEL / 4 {
                 let mut pairs = [v.splat_int(0); 2];
@@ -158,13 +157,16 @@ unsafe fn round_rows<V: Vector>(v: V, squares: &[Square], lane: usize, panel: *m
                     let second = v.mul_add(load(column(square, k + 1)), units, v.splat(ROUNDER));
                     *pair = v.pair(bytemuck::cast(first), bytemuck::cast(second));
                     store(line(HEADER + (index * PANEL + k) / 2), *pair);
-                    rounded_sum = v.dot(rounded_sum, *pair, *pair);
+                    rounded_sums[k / 2 % 4] = v.dot(rounded_sums[k / 2 % 4], *pair, *pair);
                 }
-                if V::WINOGRAD {
-                    surplus = v.dot(surplus, pairs[0], pairs[1]);
+                if V::WINOGRAD_ROWS != 0 {
+                    surpluses[quad % 2] = v.dot(surpluses[quad % 2], pairs[0], pairs[1]);
                 }
             }
         }
+        let [a, b, c, d] = rounded_sums;
+        let rounded_sum = v.add_int(v.add_int(a, b), v.add_int(c, d));
+        let surplus = v.add_int(surpluses[0], surpluses[1]);
         // The scale gives the rounded row its true norm. With 1 / `units`, the errors of a row of
         // equal elements would all point one way, and five steps would blow that up.
         let rounded_norm = v.sqrt(v.max(v.to_float(rounded_sum), v.splat(1.0)));

@@ -69,6 +69,11 @@ proptest! {
             let (i, j) = (position / ROWS, position % ROWS);
             prop_assert!((f64::from(found) - dot(i, j)).abs() <= 4e-4 * (dot(i, i) * dot(j, j)).sqrt());
         }
+        #[cfg(target_arch = "x86_64")]
+        if let Some(mut other_vendor) = arch::Avx512Vnni::detect() {
+            other_vendor.has_spare_adders ^= true;
+            prop_assert_eq!(&gram(other_vendor, &x, depth, stride), &reference);
+        }
         for kernel in InstructionSet::ALL.iter().filter_map(|set| set.kernel()) {
             prop_assert_eq!(&with_vector!(kernel.0, v => gram(v, &x, depth, stride)).unwrap(), &reference, "{:?}", kernel);
         }

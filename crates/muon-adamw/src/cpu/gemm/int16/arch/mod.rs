@@ -15,9 +15,9 @@ pub(super) trait Vector: Copy + Send + Sync {
     const LANES: usize;
     /// The rows of the MR × NR tile of output that is kept in registers: 4, 6 or 8. NR is two vectors.
     const MR: usize;
-    /// Whether to trade half of the multiplications for additions; see `microkernel`.
-    const WINOGRAD: bool = false;
-    /// How many times four columns the microkernel takes between two branches: 1, 2 or 4.
+    /// A bit for each row of a tile that may trade multiplications for additions; see `microkernel`.
+    const WINOGRAD_ROWS: u32 = 0;
+    /// How many times four columns the microkernel takes between two branches: 1 or 2.
     const QUADS_PER_ROUND: usize = 1;
     /// The side, in panels, of the largest patch of output that fits in L2 with its operands.
     const LARGEST_PATCH: usize = 8;
@@ -27,11 +27,19 @@ pub(super) trait Vector: Copy + Send + Sync {
     /// Runs `body`, which must be `#[inline(always)]`, compiled for these instructions.
     fn enable<R>(self, body: impl FnOnce() -> R) -> R;
 
+    /// Whether that trade pays on this CPU.
+    #[inline(always)]
+    fn uses_winograd(self) -> bool {
+        Self::WINOGRAD_ROWS != 0
+    }
+
     fn splat(self, value: f32) -> Self::Float;
     fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn div(self, a: Self::Float, b: Self::Float) -> Self::Float;
     fn max(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// The larger of `largest`, which is not negative, and the magnitude of `a`.
+    fn max_magnitude(self, largest: Self::Float, a: Self::Float) -> Self::Float;
     fn sqrt(self, a: Self::Float) -> Self::Float;
     /// a·b + c, rounded once.
     fn mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;

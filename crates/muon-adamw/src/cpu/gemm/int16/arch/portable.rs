@@ -40,6 +40,9 @@ impl<const N: usize> Vector for Portable<N> {
     fn max(self, a: [f32; N], b: [f32; N]) -> [f32; N] {
         from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
     }
+    fn max_magnitude(self, largest: [f32; N], a: [f32; N]) -> [f32; N] {
+        self.max(largest, a.map(f32::abs))
+    }
     fn sqrt(self, a: [f32; N]) -> [f32; N] {
         a.map(f32::sqrt)
     }
