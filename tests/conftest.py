@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from benchmarks.simulated_device import SimulatedCuda
 from hypothesis import HealthCheck, settings
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.simulated_device import SimulatedCuda
 from muon_adamw import _core
 from muon_adamw.backends import programs
 from muon_adamw.step import Pipeline

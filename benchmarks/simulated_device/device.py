@@ -111,7 +111,8 @@ class SimulatedCuda(TorchDispatchMode):
             return NotImplemented  # A subclass comes back here with its plain tensors.
         tensors = tensors_in((args, kwargs))
         devices = list(dict.fromkeys(tensor.device for tensor in tensors if tensor.is_cuda))
-        target = kwargs.get("device") or (devices or [HOST])[0]
+        asked = [each for each in (*args, kwargs.get("device")) if isinstance(each, torch.device)]
+        target = (asked or devices or [HOST])[0]
         if self.nccl and "c10d" in op.namespace and {t.device for t in tensors} - {self.nccl}:
             raise RuntimeError(f"{op}: NCCL needs every tensor on {self.nccl}")
         if not (devices or target.type == "cuda"):

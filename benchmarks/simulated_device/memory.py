@@ -60,7 +60,7 @@ def without_driver() -> Iterator[None]:
     try:
         with (
             torch.autograd.set_multithreading_enabled(False),
-            mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
+            mock.patch.object(torch.cuda, "_lazy_init", return_value=None),
             mock.patch.object(Tensor, "__deepcopy__", deep_copy),
         ):
             yield
