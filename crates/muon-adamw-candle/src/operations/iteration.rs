@@ -1,9 +1,10 @@
 //! Interprets the core's Newton-Schulz recipe on a stack of matrices.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 use muon_adamw::Options;
+use muon_adamw::cpu::{Pool, rational_of_grams};
 use muon_adamw::options::Dtype;
-use muon_adamw::recipe::{Arithmetic, Precision, Product, Recipe, Run, Slot};
+use muon_adamw::recipe::{Arithmetic, Precision, Product, Rational, Recipe, Run, Slot};
 
 /// It has no 16-bit runs: candle has no product that adds a term, so each would be rounded
 /// several times.
@@ -33,20 +34,37 @@ pub(super) fn orthogonalize(options: &Options, stack: &Tensor) -> Result<Tensor>
     let mut x = turned(normalize(&precise, &recipe)?.to_dtype(first)?)?.contiguous()?;
     for run in &recipe.runs {
         x = x.to_dtype(dtype(run))?;
-        x = add_scaled(polynomial(&x, run)?.matmul(&x)?, &x, run.shift)?;
+        let gram = x.matmul(&x.t()?)?;
+        let q = match &recipe.rational {
+            Some(rational) => on_the_host(rational, &gram)?,
+            None => polynomial(gram, run)?,
+        };
+        x = add_scaled(q.matmul(&x)?, &x, run.shift)?;
     }
     turned(x)?.to_dtype(stack.dtype())
 }
 
-/// The run's Q for a stack of wide matrices.
-fn polynomial(x: &Tensor, run: &Run) -> Result<Tensor> {
-    let identity = Tensor::eye(x.dim(1)?, x.dtype(), x.device())?;
-    let gram = x.matmul(&x.t()?)?;
+/// The function's Q for a stack of Gram matrices. candle has no factorisation on any device.
+fn on_the_host(rational: &Rational, gram: &Tensor) -> Result<Tensor> {
+    let mut values =
+        gram.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()?;
+    rational_of_grams(rational, &mut values, gram.dim(1)?, &Pool::default())
+        .map_err(Error::wrap)?;
+    let q = Tensor::from_vec(values, gram.shape(), &Device::Cpu)?;
+    q.to_dtype(gram.dtype())?.to_device(gram.device())
+}
+
+/// The run's Q for a stack of Gram matrices.
+fn polynomial(gram: Tensor, run: &Run) -> Result<Tensor> {
+    let identity = Tensor::eye(gram.dim(1)?, gram.dtype(), gram.device())?;
     let mut slots = [gram.clone(), gram.clone(), gram];
     for &Product { target, left, right, alpha, beta, gamma, delta } in &run.products {
         let (left, right) = (&slots[left as usize], &slots[right as usize]);
-        let product = left.matmul(right)?;
-        let mut sum = if alpha == 1.0 { product } else { (product * alpha)? };
+        let mut sum = match alpha {
+            0.0 => left.zeros_like()?,
+            1.0 => left.matmul(right)?,
+            _ => (left.matmul(right)? * alpha)?,
+        };
         for (term, factor) in [(left, beta), (right, delta), (&identity, gamma)] {
             sum = add_scaled(sum, term, factor)?;
         }

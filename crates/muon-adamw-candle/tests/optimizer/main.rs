@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::Optimizer;
 use model::{BACKENDS, Model, SHAPES, distance, noise, values};
 use muon_adamw::Update;
-use muon_adamw::options::{Algorithm, Backend, Coefficients, Dtype, LrScale};
+use muon_adamw::options::{Algorithm, Backend, Coefficients, Dtype, LrScale, Method};
 use muon_adamw_candle::{Config, MuonAdamW, Options, Outcome, Override, Role};
 
 #[test]
@@ -19,6 +19,9 @@ fn both_back_ends_take_the_steps_of_the_slice_api() -> Result<()> {
         Options { betas: [0.9, 0.0], nesterov: false, maximize: true, ..grafted() },
         Options { normuon_beta2: Some(0.9), cautious_decay: true, ..grafted() },
         exact(),
+        Options { ns_method: Method::Halley, ..grafted() },
+        Options { ns_method: Method::Zolotarev, ..exact() },
+        Options { ns_coefficients: Coefficients::Cubic5, ..exact() },
         Options { ns_batch_max_bytes: Some(1), ..exact() },
         Options { nesterov: false, maximize: true, amsgrad: true, ns_batched: false, ..exact() },
         Options { normuon_beta2: Some(0.9), cautious_decay: true, ns_eps: 0.5, ..exact() },

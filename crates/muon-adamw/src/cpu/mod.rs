@@ -12,6 +12,7 @@ mod masters;
 mod muon;
 mod norms;
 mod parallel;
+mod rational;
 pub(crate) mod real;
 mod scratch;
 mod step;
@@ -24,6 +25,7 @@ pub use masters::MasterWeight;
 pub use muon::{GRAFT_FACTOR, GRAFT_MIN_DAMPING, MuonJob, NORMUON_EPS};
 pub use norms::UpdateNorms;
 pub use parallel::{Pool, Threads};
+pub use rational::rational_of_grams;
 #[doc(hidden)]
 pub use real::prefetch;
 pub use step::{Jobs, Prepared};

@@ -231,11 +231,13 @@ impl Recipe {
     /// product, and the shortcut if there is one. Beside int16 products an inverse counts twice, because
     /// it is taken in float32.
     pub fn operations(&self, short: usize, long: usize) -> f64 {
+        let count = |products: &[Product]| products.iter().filter(|each| each.alpha != 0.0).count();
         let (runs, products) = match &self.shortcut {
-            Some(shortcut) => {
-                (1, self.runs[0].products.len() + shortcut.probe.len() + shortcut.products.len())
-            }
-            None => (self.runs.len(), self.runs.iter().map(|run| run.products.len()).sum()),
+            Some(shortcut) => (
+                1,
+                count(&self.runs[0].products) + shortcut.probe.len() + count(&shortcut.products),
+            ),
+            None => (self.runs.len(), self.runs.iter().map(|run| count(&run.products)).sum()),
         };
         let inverses = self.rational.map_or(0, |rational| rational.fractions.len());
         let products = products + inverses * if self.uses(Precision::Sixteen) { 2 } else { 1 };

@@ -3,6 +3,10 @@
 use super::{Arithmetic, Precision};
 use crate::options::{Dtype, Method};
 
+/// float32's error is up to 1e-5 for each unit of growth, and 2e-3 is allowed. Halley's function
+/// has a growth of 179, and Zolotarev's 507.
+const FLOAT32_GROWTH: f64 = 200.0;
+
 /// The term `weight`·(R + `shift`·I)⁻¹.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -53,6 +57,8 @@ impl Rational {
         match dtype {
             Dtype::BFloat16 if arithmetic == Arithmetic::Int16 => Precision::Sixteen,
             Dtype::Float64 => Precision::Float64,
+            Dtype::BFloat16 => Precision::Float32,
+            _ if self.growth() > FLOAT32_GROWTH => Precision::Float64,
             _ => Precision::Float32,
         }
     }

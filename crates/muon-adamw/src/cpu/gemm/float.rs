@@ -138,7 +138,7 @@ fn symmetric_product<T: Real>(
 ) {
     let (output, side) = (wide_for_writing(output), left.nrows());
     let [alpha, beta, gamma, delta] = factors.map(T::from_f64);
-    let size = tile_size(side);
+    let (size, depth) = (tile_size(side), if alpha == T::ZERO { 0 } else { left.ncols() });
     team.for_each(triangle::count(side.div_ceil(size)), |task| {
         let (row, column) = triangle::cell(task);
         let (rows, columns) = (chunk(row, size, side), chunk(column, size, side));
@@ -152,7 +152,7 @@ fn symmetric_product<T: Real>(
                 accumulate = Accum::Add;
             }
         }
-        let (a, b) = (left.get(rows.clone(), ..), right.get(.., columns.clone()));
+        let (a, b) = (left.get(rows.clone(), ..depth), right.get(..depth, columns.clone()));
         if row == column {
             let (lower, full) = (BlockStructure::TriangularLower, BlockStructure::Rectangular);
             triangular::matmul(tile.rb_mut(), lower, accumulate, a, full, b, full, alpha, Par::Seq);

@@ -3,7 +3,7 @@
 mod faer_buffers;
 pub(super) mod float;
 pub(super) mod int16;
-mod inverse;
+pub(super) mod inverse;
 mod iteration;
 mod triangle;
 mod workspace;

@@ -138,6 +138,9 @@ impl<'a, V: Vector> Int16<'a, '_, V> {
                                 begin(row, column);
                             }
                         }
+                        if alpha == 0.0 {
+                            continue;
+                        }
                         let output = (target.square(row, columns.start), SQUARE);
                         // SAFETY: the operands are at rest, and each task has its own squares.
                         unsafe {
@@ -281,8 +284,16 @@ impl<V: Vector> Engine for Int16<'_, '_, V> {
     }
 
     fn apply(&mut self, shift: f64) {
-        debug_assert_eq!(shift, 0.0);
         let (q, wide) = (self.slots[Slot::Q as usize], self.is_wide);
+        if shift != 0.0 {
+            self.for_each(
+                self.team.for_elements(q.packed.rows.pow(2)),
+                q.packed.panels(),
+                // SAFETY: each task has its own panel.
+                #[inline(always)]
+                |panel| unsafe { q.add_shift(self.v, panel, shift as f32) },
+            );
+        }
         let x = self.pack_x(!wide);
         let (left, right) = if wide { (q.packed, x) } else { (x, q.packed) };
         let tasks = |side: usize| left.panels().div_ceil(side) * right.panels().div_ceil(side);

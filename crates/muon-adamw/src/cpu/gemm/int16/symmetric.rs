@@ -152,9 +152,32 @@ impl<'a> Symmetric<'a> {
                     *self.diagonal_of(panel).add(r) = square.add(r * (PANEL + 1)).replace(0.0);
                 }
             }
-            self.packed
-                .pack(v, block, panel, |k| (self.square(k.max(panel), k.min(panel)), k < panel));
+            self.pack(v, block, panel);
         }
+    }
+
+    /// Adds `shift`·I to one panel of a finished matrix. The shift takes the diagonal's place, and
+    /// the diagonal is rounded with the rest of its row. The matrix then serves only to multiply X.
+    ///
+    /// # Safety
+    /// Only other calls of `add_shift`, for other panels, may be using the matrix.
+    #[inline(always)]
+    pub(super) unsafe fn add_shift<V: Vector>(self, v: V, panel: usize, shift: f32) {
+        // SAFETY: no other task reads this panel's square on the diagonal; the rest are only read.
+        unsafe {
+            for r in 0..PANEL {
+                let element = self.square(panel, panel).start.add(r * (PANEL + 1));
+                *element = self.diagonal_of(panel).add(r).replace(shift);
+            }
+            self.pack(v, panel * PANEL / KC, panel);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn pack<V: Vector>(self, v: V, block: usize, panel: usize) {
+        let square = |k: usize| (self.square(k.max(panel), k.min(panel)), k < panel);
+        // SAFETY: the callers' promise.
+        unsafe { self.packed.pack(v, block, panel, square) };
     }
 }
 

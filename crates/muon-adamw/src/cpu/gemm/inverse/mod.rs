@@ -17,7 +17,7 @@ use crate::recipe::{Fraction, Rational};
 pub(super) const PADDING: usize = SIDE;
 
 /// The elements of the triangle of a matrix of this side.
-fn triangle_len(side: usize) -> usize {
+pub(in crate::cpu) fn triangle_len(side: usize) -> usize {
     triangle::count(side.div_ceil(SIDE)) * SIDE * SIDE
 }
 
@@ -28,7 +28,7 @@ fn position(row: usize, column: usize) -> usize {
 }
 
 /// Copies a whole symmetric matrix into a triangle.
-pub(super) fn to_triangle<T: Real>(matrix: &Workspace<'_, T>, triangle: &mut [T]) {
+pub(in crate::cpu) fn to_triangle<T: Real>(matrix: &Workspace<'_, T>, triangle: &mut [T]) {
     triangle[..triangle_len(matrix.rows)].fill(T::ZERO);
     for (row, values) in matrix.data.chunks(matrix.ld).take(matrix.rows).enumerate() {
         for (square, values) in
@@ -40,7 +40,7 @@ pub(super) fn to_triangle<T: Real>(matrix: &Workspace<'_, T>, triangle: &mut [T]
 }
 
 /// The reverse of [`to_triangle`].
-pub(super) fn from_triangle<T: Real>(triangle: &[T], matrix: &mut Workspace<'_, T>) {
+pub(in crate::cpu) fn from_triangle<T: Real>(triangle: &[T], matrix: &mut Workspace<'_, T>) {
     for (row, values) in matrix.data.chunks_mut(matrix.ld).take(matrix.rows).enumerate() {
         for (column, value) in values[..matrix.columns].iter_mut().enumerate() {
             *value = triangle[position(row.max(column), row.min(column))];
@@ -50,7 +50,7 @@ pub(super) fn from_triangle<T: Real>(triangle: &[T], matrix: &mut Workspace<'_, 
 
 /// Replaces R, which is padded with zeros, by the function's Q, and returns the trace of QR. The
 /// other two triangles are scratch.
-pub(super) fn evaluate<T: Real>(
+pub(in crate::cpu) fn evaluate<T: Real>(
     rational: &Rational,
     triangles: [&mut [T]; 3],
     side: usize,
