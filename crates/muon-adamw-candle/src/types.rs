@@ -8,14 +8,14 @@ pub(crate) fn candle_dtype(dtype: Dtype) -> DType {
     match dtype {
         Dtype::BFloat16 => DType::BF16,
         Dtype::Float16 => DType::F16,
-        Dtype::Float32 => DType::F32,
         Dtype::Float64 => DType::F64,
+        _ => DType::F32,
     }
 }
 
 /// The core's name for the type of a weight or a gradient.
 pub(crate) fn dtype_of(name: &str, role: &str, tensor: &Tensor) -> Result<Dtype> {
-    match Dtype::ALL.iter().find(|&&ours| candle_dtype(ours) == tensor.dtype()) {
+    match Dtype::FLOATS.iter().find(|&&ours| candle_dtype(ours) == tensor.dtype()) {
         Some(&ours) => Ok(ours),
         None => bail!("the {role} of {name:?} is {:?}; use F32, F64, BF16 or F16", tensor.dtype()),
     }

@@ -31,7 +31,7 @@ mod _core {
         masters::Masters,
         options::{PyGeometry, PyOptions},
         routing::{Decisions, Route, RoutingError, audit, route},
-        schema::StateEntry,
+        schema::{StateEntry, rounding_seed},
         sharding::{PyBlock, PyPlan, PySharding, PyTask, task_options, update_dtype},
         step::{Jobs, Prepared},
         tensors::Tensors,
@@ -50,6 +50,11 @@ mod _core {
         module.add("GRAFT", state::GRAFT)?;
         module.add("GRADIENT_MEAN_SQUARE", state::GRADIENT_MEAN_SQUARE)?;
         module.add("MASTER", state::MASTER)?;
+        module.add("REMAINDER", state::REMAINDER)?;
+        module.add("ROUNDING_COUNTER", state::ROUNDING_COUNTER)?;
+        module.add("CODES", &state::MOMENTS[0].codes[state::MOMENTUM.len()..])?;
+        module.add("SCALES", &state::MOMENTS[0].scales[state::MOMENTUM.len()..])?;
+        module.add("BLOCK", state::BLOCK)?;
         module.add("STATE_NAMES", state::names().collect::<Vec<_>>())?;
         module.add("COUNTERS", state::COUNTERS)?;
         module.add("MOST_SKIPS_IN_A_ROW", state::MOST_SKIPS_IN_A_ROW)?;

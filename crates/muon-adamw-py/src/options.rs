@@ -21,7 +21,9 @@ type RunTuple = (&'static str, f64, f64, Vec<ProductTuple>);
 type RationalTuple = (&'static str, f64, Vec<(f64, f64)>);
 
 pub fn dtype(name: &str) -> PyResult<Dtype> {
-    Dtype::from_name(name).ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
+    Dtype::from_name(name)
+        .filter(|dtype| dtype.is_float())
+        .ok_or_else(|| PyValueError::new_err(format!("{name} is no float type")))
 }
 
 pub fn is_option(key: &str) -> bool {
@@ -31,6 +33,15 @@ pub fn is_option(key: &str) -> bool {
 #[pyclass(frozen, from_py_object, name = "Options", module = "muon_adamw._core")]
 #[derive(Clone)]
 pub struct PyOptions(pub Options);
+
+impl PyOptions {
+    fn moments(&self, shape: &[usize], dtype: Dtype, blocks: bool) -> Dtype {
+        match state::moment_dtype(&self.0, shape, dtype) {
+            Dtype::Int8 if !blocks => Dtype::BFloat16,
+            other => other,
+        }
+    }
+}
 
 #[pymethods]
 impl PyOptions {
@@ -62,9 +73,21 @@ impl PyOptions {
         Ok(self.0.gradient_limit(dtype(parameter)?))
     }
 
-    fn state_schema(&self, shape: Vec<usize>, dtype_name: &str) -> PyResult<Vec<StateEntry>> {
-        let entries = state::schema(&self.0, &shape, dtype(dtype_name)?).map_err(exception)?;
-        Ok(entries.into_iter().map(StateEntry::from).collect())
+    #[pyo3(signature = (shape, dtype_name, blocks = true))]
+    fn moment_dtype(&self, shape: Vec<usize>, dtype_name: &str, blocks: bool) -> PyResult<&str> {
+        Ok(self.moments(&shape, dtype(dtype_name)?, blocks).name())
+    }
+
+    #[pyo3(signature = (shape, dtype_name, blocks = true))]
+    fn state_schema(
+        &self,
+        shape: Vec<usize>,
+        dtype_name: &str,
+        blocks: bool,
+    ) -> PyResult<Vec<StateEntry>> {
+        let dtype = dtype(dtype_name)?;
+        let entries = state::schema_in(&self.0, &shape, dtype, self.moments(&shape, dtype, blocks));
+        Ok(entries.map_err(exception)?.into_iter().map(StateEntry::from).collect())
     }
 
     fn geometry(&self, shape: Vec<usize>) -> PyResult<PyGeometry> {

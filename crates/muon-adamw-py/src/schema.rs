@@ -3,6 +3,11 @@
 use muon_adamw::state::{Entry, Initial, Placement};
 use pyo3::prelude::*;
 
+#[pyfunction]
+pub fn rounding_seed(position: usize) -> i32 {
+    muon_adamw::state::rounding_seed(position)
+}
+
 #[pyclass(frozen, get_all, module = "muon_adamw._core")]
 pub struct StateEntry {
     name: &'static str,
@@ -19,12 +24,14 @@ impl From<Entry> for StateEntry {
             Initial::Zeros => "zeros",
             Initial::Parameter => "parameter",
             Initial::Graft => "graft",
+            Initial::Seed => "seed",
         };
         let sharding = match sharding {
             Placement::LikeParameter => "like_parameter",
             Placement::Replicated => "replicated",
             Placement::PerRow => "per_row",
             Placement::PerMatrix => "per_matrix",
+            Placement::PerBlock => "per_block",
         };
         Self { name, shape: shape.to_vec(), dtype: dtype.name(), initial, sharding, essential }
     }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use crate::error::{quoted, tuple};
-use crate::options::{Dtype, Options, Setting, Settings, Value};
+use crate::options::{CompactMaster, Dtype, Options, Setting, Settings, Value};
 use crate::{Error, Result, state};
 
 /// The group entry that holds [`FORMAT_VERSION`]. It also marks a checkpoint as ours.
 pub const FORMAT_KEY: &str = "muon_adamw_format";
 /// The version of the checkpoint format that this release writes.
-pub const FORMAT_VERSION: usize = 2;
+pub const FORMAT_VERSION: usize = 3;
 
 /// Options that give the state its meaning.
 pub(crate) const STRUCTURE: [&str; 5] =
@@ -17,6 +17,8 @@ pub(crate) const STRUCTURE: [&str; 5] =
 /// Options that can change the rounding of a step, but not its mathematics.
 const EXECUTION: [&str; 5] =
     ["ns_backend", "ns_compile", "ns_batched", "ns_batch_size", "ns_batch_max_bytes"];
+/// Options that belong to the machine, so a load never changes them.
+const LOCAL: [&str; 2] = ["state_dtype", "capturable"];
 const MOST_FAULTS_SHOWN: usize = 12;
 
 /// A group of the live optimizer.
@@ -37,7 +39,7 @@ pub struct SavedGroup {
     pub parameters: Vec<(Option<String>, SavedState)>,
 }
 
-/// The shape of each floating-point tensor in a state. `None` stands for any other value.
+/// The shape of each dense tensor in a state. `None` stands for any other value.
 pub type SavedState = BTreeMap<String, Option<Vec<usize>>>;
 
 /// Checks a checkpoint and reports every fault at once. Returns, for each group, the options that
@@ -54,9 +56,10 @@ pub fn check(
     let mut kept = Vec::new();
     for (index, (live, saved)) in live.iter().zip(saved).enumerate() {
         let keeps = |name: &&str| {
-            !saved.settings.contains_key(*name) && !STRUCTURE.contains(name)
+            !saved.settings.contains_key(*name) && !STRUCTURE.contains(name) && *name != "ns_method"
                 || keep_execution_options && EXECUTION.contains(name)
-                || live.options.master_weights && *name == "master_weights"
+                || LOCAL.contains(name)
+                || live.options.keeps_small_updates() && *name == "master_weights"
         };
         let names: Vec<&str> = Options::NAMES.iter().copied().filter(keeps).collect();
         let found = group_faults(live, saved, &names);
@@ -146,8 +149,12 @@ fn state_fault(options: &Options, shape: &[usize], saved: &SavedState) -> Option
     if saved.is_empty() {
         return None;
     }
-    // The saved parameter may have had any type, and half precision has the most entries.
-    let entries = match state::schema(options, shape, Dtype::BFloat16) {
+    // The saved parameter may have had any type and storage. Half precision has the most entries.
+    let is_coded = state::MOMENTS.iter().any(|moment| saved.contains_key(moment.codes));
+    let moments = if is_coded { Dtype::Int8 } else { Dtype::BFloat16 };
+    let compact_master = saved.contains_key(state::REMAINDER).then_some(CompactMaster::Remainder);
+    let options = Options { compact_master, ..options.clone() };
+    let entries = match state::schema_in(&options, shape, Dtype::BFloat16, moments) {
         Ok(entries) => entries,
         Err(error) => return Some(error.to_string()),
     };

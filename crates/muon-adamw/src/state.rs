@@ -5,9 +5,9 @@
 
 use smallvec::SmallVec;
 
-use crate::Result;
-use crate::geometry::Geometry;
-use crate::options::{Algorithm, Dtype, Options};
+use crate::geometry::{Geometry, numel};
+use crate::options::{Algorithm, CompactMaster, Dtype, Options, StateDtype};
+use crate::{Error, Result};
 
 /// Muon's summed momentum.
 pub const MOMENTUM: &str = "momentum_buffer";
@@ -24,6 +24,48 @@ pub const STEP: &str = "step";
 pub const ADAMW_MOMENTS: [&str; 3] = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"];
 /// The float32 copy of a half-precision parameter.
 pub const MASTER: &str = "master_weight";
+/// What the float32 value of a bfloat16 parameter has beyond it, in units of its last bit.
+pub const REMAINDER: &str = "master_remainder";
+/// Seeds random rounding. It starts at [`rounding_seed`], and each step adds one.
+pub const ROUNDING_COUNTER: &str = "rounding_counter";
+
+/// How many codes share a scale. Blocks run through all axes but the first, and never cross that.
+pub const BLOCK: usize = 32;
+/// The moments of a parameter with fewer elements ignore `state_dtype`.
+pub const SMALLEST_COMPACT: usize = 4096;
+
+/// A running average of the parameter's shape, which `state_dtype` applies to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Moment {
+    /// Its entry in a floating-point type.
+    pub name: &'static str,
+    /// Its first entry in 8 bits. A name of its own keeps a cast from passing for a conversion.
+    pub codes: &'static str,
+    /// Its second entry in 8 bits: the largest magnitude in each [`BLOCK`].
+    pub scales: &'static str,
+    /// `Int8` for scale·c·|c| / 127², or `UInt8` for scale·(c / 255)⁴.
+    pub code_dtype: Dtype,
+}
+
+macro_rules! moment {
+    ($name:literal, $code_dtype:ident) => {
+        Moment {
+            name: $name,
+            codes: concat!($name, "_codes"),
+            scales: concat!($name, "_scales"),
+            code_dtype: Dtype::$code_dtype,
+        }
+    };
+}
+
+/// [`MOMENTUM`], and then the [`ADAMW_MOMENTS`].
+pub const MOMENTS: [Moment; 4] = [
+    moment!("momentum_buffer", Int8),
+    moment!("exp_avg", Int8),
+    moment!("exp_avg_sq", UInt8),
+    moment!("max_exp_avg_sq", UInt8),
+];
 
 /// A group's step counters: steps in which it had a gradient, steps in which it had a non-finite
 /// one, and two counters of the whole optimizer, which every group repeats.
@@ -59,6 +101,8 @@ pub enum Initial {
     Parameter,
     /// Zeros, but for a last column of 1 / (1 − μ) if the parameter has momentum already.
     Graft,
+    /// The parameter's [`rounding_seed`].
+    Seed,
 }
 
 /// How an [`Entry`] is spread over the ranks.
@@ -73,6 +117,9 @@ pub enum Placement {
     PerRow,
     /// As [`Self::PerRow`], with a row for each matrix, in the order of [`Geometry::matrices`].
     PerMatrix,
+    /// It has a row for each index of the parameter's first axis, is sharded like that axis, and
+    /// has a column for each [`BLOCK`].
+    PerBlock,
 }
 
 /// An [`Entry`] apart from any parameter.
@@ -82,46 +129,81 @@ pub(crate) struct Rule {
     pub sharding: Placement,
     /// The shape of what it has for each row or matrix.
     each: &'static [usize],
+    /// `None` for the type that the parameter is computed in.
+    dtype: Option<Dtype>,
     initial: Initial,
     essential: bool,
 }
 
 const fn optional(name: &'static str, sharding: Placement) -> Rule {
-    Rule { name, sharding, each: &[], initial: Initial::Zeros, essential: false }
+    Rule { name, sharding, each: &[], dtype: None, initial: Initial::Zeros, essential: false }
 }
 
-/// Every entry that exists, and whether a parameter of this type has it.
-#[inline(always)]
-fn rules(options: &Options, dtype: Dtype) -> impl Iterator<Item = (bool, Rule)> + use<> {
-    use Placement::{LikeParameter, PerMatrix, PerRow, Replicated};
-    let (muon, [first, second, largest]) = (options.algorithm == Algorithm::Muon, ADAMW_MOMENTS);
-    let essential = |name, sharding| Rule { essential: true, ..optional(name, sharding) };
-    let master = Rule { initial: Initial::Parameter, ..optional(MASTER, LikeParameter) };
-    let graft = Rule { each: &[3], initial: Initial::Graft, ..optional(GRAFT, PerMatrix) };
+const fn typed(name: &'static str, sharding: Placement, dtype: Dtype) -> Rule {
+    Rule { dtype: Some(dtype), ..optional(name, sharding) }
+}
+
+/// The entries that a moment can have, and whether it has them when stored in `dtype`.
+fn moment_rules(moment: Moment, dtype: Dtype) -> [(bool, Rule); 3] {
+    let is_coded = dtype == Dtype::Int8;
     [
-        (muon, essential(MOMENTUM, LikeParameter)),
-        (muon && options.normuon_beta2.is_some(), optional(ROW_MOMENT, PerRow)),
-        (options.grafts(), graft),
-        (!muon, essential(STEP, Replicated)),
-        (!muon, essential(first, LikeParameter)),
-        (!muon, essential(second, LikeParameter)),
-        (!muon && options.amsgrad, optional(largest, LikeParameter)),
-        (dtype != dtype.widened(), master),
+        (!is_coded, typed(moment.name, Placement::LikeParameter, dtype)),
+        (is_coded, typed(moment.codes, Placement::LikeParameter, moment.code_dtype)),
+        (is_coded, typed(moment.scales, Placement::PerBlock, Dtype::Float32)),
     ]
-    .into_iter()
+}
+
+/// What Muon keeps for each row or matrix, and whether the options ask for it.
+#[inline(always)]
+fn matrix_rules(options: &Options) -> [(bool, Rule); 2] {
+    let normalizes = options.algorithm == Algorithm::Muon && options.normuon_beta2.is_some();
+    let graft = optional(GRAFT, Placement::PerMatrix);
+    [
+        (normalizes, optional(ROW_MOMENT, Placement::PerRow)),
+        (options.grafts(), Rule { each: &[3], initial: Initial::Graft, ..graft }),
+    ]
+}
+
+/// Every entry that exists, and whether a parameter and its moments of these types have it.
+fn rules(
+    options: &Options,
+    [dtype, moments]: [Dtype; 2],
+    compact: Option<CompactMaster>,
+) -> impl Iterator<Item = (bool, Rule)> + use<> {
+    use Placement::{LikeParameter, Replicated};
+    let muon = options.algorithm == Algorithm::Muon;
+    let moment = move |at: usize, is_used: bool, essential: bool| {
+        moment_rules(MOMENTS[at], moments)
+            .map(|(is_stored, rule)| (is_used && is_stored, Rule { essential, ..rule }))
+    };
+    // PyTorch's fused kernel takes the step count in no other type.
+    let step = Rule { essential: true, ..typed(STEP, Replicated, Dtype::Float32) };
+    let master = Rule { initial: Initial::Parameter, ..optional(MASTER, LikeParameter) };
+    let counter = typed(ROUNDING_COUNTER, Replicated, Dtype::Int32);
+    let is_random = moments < Dtype::Float32 || compact == Some(CompactMaster::Stochastic);
+    let rest = [
+        (dtype.is_half() && compact.is_none(), master),
+        (compact == Some(CompactMaster::Remainder), typed(REMAINDER, LikeParameter, Dtype::Int16)),
+        (is_random, Rule { initial: Initial::Seed, ..counter }),
+    ];
+    itertools::chain!(
+        moment(0, muon, true),
+        matrix_rules(options),
+        [(!muon, step)],
+        moment(1, !muon, true),
+        moment(2, !muon, true),
+        moment(3, !muon && options.amsgrad, false),
+        rest,
+    )
 }
 
 /// What Muon's kernels need beside the momentum: for a whole step, or for finished directions.
 #[inline(always)]
 pub(crate) fn muon_operands(options: &Options, is_step: bool) -> impl Iterator<Item = Rule> {
     let mean_square = optional(GRADIENT_MEAN_SQUARE, Placement::PerMatrix);
-    let all = rules(options, Dtype::Float32).chain([(options.grafts() && !is_step, mean_square)]);
-    let is_needed = move |rule: &Rule| match rule.sharding {
-        Placement::LikeParameter => is_step && rule.name != MOMENTUM,
-        Placement::Replicated => false,
-        Placement::PerRow | Placement::PerMatrix => true,
-    };
-    all.filter_map(|(is_used, rule)| is_used.then_some(rule)).filter(is_needed)
+    let all = matrix_rules(options).into_iter();
+    let all = all.chain([(options.grafts() && !is_step, mean_square)]);
+    all.filter_map(|(is_used, rule)| is_used.then_some(rule))
 }
 
 impl Rule {
@@ -129,6 +211,7 @@ impl Rule {
     pub fn shape(&self, parameter: &[usize], geometry: Option<&Geometry>) -> SmallVec<[usize; 4]> {
         let count = match self.sharding {
             Placement::LikeParameter => return parameter.into(),
+            Placement::PerBlock => return scales_shape(parameter)[..].into(),
             Placement::Replicated => None,
             Placement::PerRow => geometry.map(Geometry::total_rows),
             Placement::PerMatrix => geometry.map(Geometry::matrix_count),
@@ -137,23 +220,81 @@ impl Rule {
     }
 }
 
+/// A parameter as the rows that blocks lie in: its first axis, and all the others.
+pub(crate) fn block_rows(parameter: &[usize]) -> [usize; 2] {
+    parameter.split_first().map_or([1, 1], |(&first, rest)| [first, numel(rest)])
+}
+
+pub(crate) fn scales_shape(parameter: &[usize]) -> [usize; 2] {
+    let [rows, length] = block_rows(parameter);
+    [rows, length.div_ceil(BLOCK)]
+}
+
+/// The first [`ROUNDING_COUNTER`] of the parameter at this position in its optimizer.
+pub fn rounding_seed(position: usize) -> i32 {
+    // Multiples of 2³² / φ keep the counters of all parameters far apart.
+    (position as u32).wrapping_mul(0x9E37_79B9) as i32
+}
+
 /// The name of every entry that any options can ask for. A step drops those that its [`schema`]
 /// lacks, so an option that is turned off loses its state, and starts afresh if it is turned on.
 pub fn names() -> impl Iterator<Item = &'static str> {
-    rules(&Options::default(), Dtype::Float32).map(|(_, rule)| rule.name)
+    rules(&Options::default(), [Dtype::Float32; 2], None).map(|(_, rule)| rule.name)
 }
 
-/// The state of a parameter of this shape and type. It is an error if Muon cannot take the shape.
+/// The type that the moments of a parameter of this shape and type are stored in.
+pub fn moment_dtype(options: &Options, shape: &[usize], dtype: Dtype) -> Dtype {
+    match options.state_dtype {
+        _ if dtype == Dtype::Float64 || numel(shape) < SMALLEST_COMPACT => dtype.widened(),
+        Some(StateDtype::Int8) if block_rows(shape)[1] >= BLOCK => Dtype::Int8,
+        Some(StateDtype::Int8 | StateDtype::BFloat16) => Dtype::BFloat16,
+        Some(StateDtype::Auto) if dtype.is_half() => Dtype::BFloat16,
+        _ => Dtype::Float32,
+    }
+}
+
+/// What a parameter of this shape and type has in place of a float32 copy. It is never `Auto`.
+pub fn compact_master(options: &Options, shape: &[usize], dtype: Dtype) -> Option<CompactMaster> {
+    let is_table = options.algorithm == Algorithm::AdamW
+        && shape.len() >= 2
+        && numel(shape) >= SMALLEST_COMPACT;
+    Some(match options.compact_master.filter(|_| dtype.is_half())? {
+        CompactMaster::Auto if dtype == Dtype::Float16 || is_table => CompactMaster::Stochastic,
+        CompactMaster::Auto => CompactMaster::Remainder,
+        asked => asked,
+    })
+}
+
+/// The state of a parameter of this shape and type. It is an error if Muon cannot take the shape,
+/// or the master weights the type.
 pub fn schema(options: &Options, shape: &[usize], dtype: Dtype) -> Result<Vec<Entry>> {
+    schema_in(options, shape, dtype, moment_dtype(options, shape, dtype))
+}
+
+/// The [`schema`], with the moments stored in `moments` whatever `state_dtype` says.
+pub fn schema_in(
+    options: &Options,
+    shape: &[usize],
+    dtype: Dtype,
+    moments: Dtype,
+) -> Result<Vec<Entry>> {
+    let compact = compact_master(options, shape, dtype);
+    if dtype == Dtype::Float16 && compact == Some(CompactMaster::Remainder) {
+        return Err(Error::Tensor(
+            "it is float16, and master_weights='remainder' is for bfloat16; use \
+             master_weights=True or 'stochastic'"
+                .into(),
+        ));
+    }
     let geometry = (options.algorithm == Algorithm::Muon).then(|| Geometry::new(shape, options));
     let geometry = geometry.transpose()?;
     let entry = |rule @ Rule { name, sharding, initial, essential, .. }| {
-        // PyTorch's fused kernel takes the step count in no other type.
-        let dtype = if name == STEP { Dtype::Float32 } else { dtype.widened() };
-        let shape = rule.shape(shape, geometry.as_ref());
+        let (shape, dtype) =
+            (rule.shape(shape, geometry.as_ref()), rule.dtype.unwrap_or(dtype.widened()));
         Entry { name, shape, dtype, initial, sharding, essential }
     };
-    Ok(rules(options, dtype).filter(|(is_used, _)| *is_used).map(|(_, rule)| entry(rule)).collect())
+    let used = rules(options, [dtype, moments], compact).filter(|(is_used, _)| *is_used);
+    Ok(used.map(|(_, rule)| entry(rule)).collect())
 }
 
 impl Entry {

@@ -82,7 +82,7 @@ impl<'a> ElementwiseJob<'a> {
             view.expect(role, &shape, &[dtype])?;
             *output = Some(order.operand(view));
         }
-        input.expect(role, &shape, Dtype::ALL)?;
+        input.expect(role, &shape, Dtype::FLOATS)?;
         Ok(Self { options, rule, input: order.operand(input), outputs, norms: Default::default() })
     }
 

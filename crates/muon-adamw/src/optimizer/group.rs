@@ -31,7 +31,7 @@ impl Parameter {
     }
 
     fn is_half_precision(&self) -> bool {
-        self.dtype < Dtype::Float32
+        self.dtype.is_half()
     }
 
     pub(super) fn schema(&self, options: &Options) -> Result<Vec<state::Entry>> {
@@ -140,7 +140,11 @@ impl Group {
         self.check_options(index, options)?;
         self.parameters.iter().try_for_each(|parameter| {
             let label = || format!("{}, parameter {}", self.label(index), quoted(&parameter.name));
-            if parameter.is_half_precision() && !options.master_weights {
+            if !parameter.dtype.is_float() {
+                let dtype = parameter.dtype.name();
+                return Err(Error::Tensor(format!("{}: it is {dtype}; use a float type", label())));
+            }
+            if parameter.is_half_precision() && !options.keeps_small_updates() {
                 return Err(Error::Tensor(format!(
                     "{}: it is {}, in which small updates round away; set master_weights, or \
                      convert the model to float32",

@@ -13,9 +13,17 @@ choice! {
 }
 
 choice! {
-    /// A floating-point type. As `ns_dtype` it is the least precision that is accepted.
+    /// An element type. Only state has integers. As `ns_dtype` it is the least precision that is accepted.
     #[repr(usize)] // Leaves no padding in a view, which a step copies by the thousand.
     Dtype {
+        /// The codes of a first moment.
+        Int8 = "int8",
+        /// The codes of a second moment.
+        UInt8 = "uint8",
+        /// The remainder of a master weight.
+        Int16 = "int16",
+        /// A counter.
+        Int32 = "int32",
         /// 8 bits of precision.
         BFloat16 = "bfloat16",
         /// 11 bits of precision.
@@ -28,16 +36,30 @@ choice! {
 }
 
 impl Dtype {
+    /// The types that weights and gradients can have.
+    pub const FLOATS: &[Self] = &[Self::BFloat16, Self::Float16, Self::Float32, Self::Float64];
+
+    /// Whether it is one of the [`Self::FLOATS`].
+    pub fn is_float(self) -> bool {
+        self >= Self::BFloat16
+    }
+
+    /// Whether it is bfloat16 or float16.
+    pub fn is_half(self) -> bool {
+        matches!(self, Self::BFloat16 | Self::Float16)
+    }
+
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {
-            Self::BFloat16 | Self::Float16 => 2,
-            Self::Float32 => 4,
+            Self::Int8 | Self::UInt8 => 1,
+            Self::Int16 | Self::BFloat16 | Self::Float16 => 2,
+            Self::Int32 | Self::Float32 => 4,
             Self::Float64 => 8,
         }
     }
 
-    /// The type of the state, and of the master weight, of a parameter of this type.
+    /// The type that elements of this type are computed in.
     pub fn widened(self) -> Self {
         self.max(Self::Float32)
     }

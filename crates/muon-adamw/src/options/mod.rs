@@ -3,15 +3,18 @@
 mod choices;
 mod coefficients;
 mod names;
+mod storage;
 mod value;
 
 pub use choices::{Algorithm, Backend, Dtype, LrScale, Method};
 use coefficients::DEFAULT_STEPS;
 pub use coefficients::{Coefficients, Triple};
 pub use names::mistaken_name;
+pub use storage::{CompactMaster, StateDtype};
 pub(crate) use value::{Setting, choice};
 pub use value::{Settings, Value};
 
+use self::storage::MASTER_WEIGHTS;
 use crate::{Error, Result};
 
 /// Declares [`Options`]. A row is `name: type = default, what is accepted, range check;`.
@@ -21,11 +24,14 @@ macro_rules! options {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Options {
             $($(#[$doc])* pub $name: $type,)+
+            /// Train half-precision parameters without float32 copies. It overrides
+            /// `master_weights`, and is that option's value in untyped settings.
+            pub compact_master: Option<CompactMaster>,
         }
 
         impl Default for Options {
             fn default() -> Self {
-                Self { $($name: $default,)+ }
+                Self { $($name: $default,)+ compact_master: None }
             }
         }
 
@@ -35,19 +41,22 @@ macro_rules! options {
 
             /// Every option, untyped.
             pub fn settings(&self) -> Settings {
-                [$((stringify!($name).into(), self.$name.to_value())),+].into()
+                Self::NAMES.iter().filter_map(|&name| Some((name.into(), self.get(name)?))).collect()
             }
 
             /// One option, untyped.
             pub fn get(&self, name: &str) -> Option<Value> {
-                match name {
+                self.compact_master_setting(name).or_else(|| match name {
                     $(stringify!($name) => Some(self.$name.to_value()),)+
                     _ => None,
-                }
+                })
             }
 
             fn set(&mut self, name: &str, value: &Value, faults: &mut Vec<String>) {
                 match name {
+                    MASTER_WEIGHTS if CompactMaster::from_value(value).is_some() => {
+                        self.compact_master = CompactMaster::from_value(value);
+                    }
                     $(stringify!($name) => match Setting::from_value(value) {
                         Some(typed) => self.$name = typed,
                         None => faults.push(refusal(name, value, $accepted)),
@@ -80,7 +89,11 @@ options! {
     /// Climb instead of descending.
     maximize: bool = false, FLAG, any;
     /// Train half-precision parameters through float32 copies.
-    master_weights: bool = false, FLAG, any;
+    master_weights: bool = false, "True, False, 'remainder', 'stochastic' or 'auto'", any;
+    /// Store the moments in bfloat16, or in 8 bits with a scale for each block.
+    state_dtype: Option<StateDtype> = None, "None, float32, bfloat16, int8 or 'auto'", any;
+    /// Keep the framework's step on the device, so that a graph can capture it.
+    capturable: bool = false, FLAG, any;
     /// Muon: μ in M ← μM + G.
     momentum: f64 = 0.95, "a number in [0, 1)", fraction;
     /// Muon: orthogonalise G + μM instead of M.
@@ -110,7 +123,8 @@ options! {
     /// Added to the norm that a matrix is divided by.
     ns_eps: f64 = 1e-7, NOT_NEGATIVE, not_negative;
     /// The least precision accepted for Newton-Schulz.
-    ns_dtype: Dtype = Dtype::BFloat16, "bfloat16, float16, float32 or float64", any;
+    ns_dtype: Dtype = Dtype::BFloat16, "bfloat16, float16, float32 or float64",
+        |dtype| dtype.is_float();
     /// The coefficients of Newton-Schulz.
     ns_coefficients: Coefficients = Coefficients::Jordan,
         "'jordan', 'polar_express', 'you', 'cubic5', 'deepseek_v4', one (a, b, c) triple, or a \
@@ -193,6 +207,9 @@ impl Options {
     /// The largest gradient element that cannot overflow the state of a parameter of this type.
     pub fn gradient_limit(&self, parameter: Dtype) -> f64 {
         let largest = if parameter == Dtype::Float64 { f64::MAX } else { f64::from(f32::MAX) };
+        // Rounding may go up, and the reciprocal of a block's scale must stay a normal number.
+        let is_compact = self.state_dtype.is_some_and(|dtype| dtype != StateDtype::Float32);
+        let largest = if is_compact { largest / 4.0 } else { largest };
         // Summed momentum tends to G / (1 − μ). Half of the range is left for rounding.
         let summed = largest * (1.0 - self.momentum) / 2.0;
         let squared = largest.sqrt() * (1.0 - f64::from(f32::EPSILON));

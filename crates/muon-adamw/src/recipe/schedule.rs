@@ -98,7 +98,7 @@ fn stages(steps: &[Step], dtype: Dtype, arithmetic: Arithmetic) -> [(&[Step], Pr
         Dtype::BFloat16 => float32_or_less(5e-2),
         Dtype::Float16 => float32_or_less(5e-3),
         Dtype::Float32 => float32_or_less(5e-4),
-        Dtype::Float64 => 0,
+        _ => 0,
     };
     let sixteen = match arithmetic {
         _ if dtype != Dtype::BFloat16 => 0,

@@ -96,7 +96,7 @@ impl Routing {
     pub fn state_bytes(&self) -> usize {
         self.sum(|route| {
             let (options, parameter) = (route.options(&Options::default()), &route.parameter);
-            let dtype = Dtype::ALL.iter().find(|dtype| dtype.size() >= parameter.element_size);
+            let dtype = Dtype::FLOATS.iter().find(|dtype| dtype.size() >= parameter.element_size);
             // Routing has checked that the shape fits the options.
             state::bytes(&options, &parameter.shape, *dtype.unwrap_or(&Dtype::Float64)).unwrap_or(0)
         })

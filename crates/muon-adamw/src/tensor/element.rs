@@ -70,6 +70,7 @@ macro_rules! with_element {
                 type $type = $element;
                 $body
             })+
+            _ => unreachable!("constructors let integers reach only their decoders"),
         }
     };
 }

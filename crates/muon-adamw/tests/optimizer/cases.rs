@@ -71,7 +71,7 @@ fn muon() -> impl Strategy<Value = (Vec<usize>, Options)> {
         (Coefficients::You, 5),
         (Coefficients::Repeated([1.5, -0.5, 0.0]), 9),
     ];
-    let iteration = (select(tables), select(Dtype::ALL), select(LrScale::ALL));
+    let iteration = (select(tables), select(Dtype::FLOATS), select(LrScale::ALL));
     let update = (0.0..0.99, any::<[bool; 2]>(), option::weighted(0.3, 0.0..0.99));
     (views(), iteration, update).prop_map(|((shape, view), iteration, update)| {
         let ((ns_coefficients, ns_steps), ns_dtype, lr_scale) = iteration;
@@ -91,7 +91,7 @@ fn adamw() -> impl Strategy<Value = (Vec<usize>, Options)> {
 
 pub fn groups() -> impl Strategy<Value = Vec<Group>> {
     let common = (0.001..0.1, 0.0..0.5, any::<bool>());
-    let group = (prop_oneof![muon(), adamw()], common, vec(select(Dtype::ALL), 1..4));
+    let group = (prop_oneof![muon(), adamw()], common, vec(select(Dtype::FLOATS), 1..4));
     vec(group, 1..5).prop_map(|drawn| {
         let groups = drawn.into_iter().enumerate().map(|(index, (side, common, dtypes))| {
             let ((shape, side), (lr, weight_decay, maximize)) = (side, common);

@@ -84,7 +84,7 @@ impl Tensor {
             Dtype::BFloat16 => Storage::BFloat16(single.map(Element::cast).collect()),
             Dtype::Float16 => Storage::Float16(single.map(Element::cast).collect()),
             Dtype::Float32 => Storage::Float32(single.collect()),
-            Dtype::Float64 => Storage::Float64(room),
+            _ => Storage::Float64(room),
         };
         Self { storage, layout }
     }

@@ -36,7 +36,7 @@ pub fn check_step(options: &Options, dtype: Dtype, before: &[f64], after: &[f64]
         Dtype::Float16 => 5e-3,
         Dtype::Float32 if is_muon => 5e-4,
         Dtype::Float32 => 1e-5,
-        Dtype::Float64 => 1e-10,
+        _ => 1e-10,
     };
     let allowed = relative * norm(update);
     let errors = before.iter().zip(after).zip(update).map(|((old, new), u)| {
@@ -157,7 +157,7 @@ fn tensors_that_are_split_over_threads_are_right_too() {
     let groups = [
         Group::muon(options.clone(), [Parameter::new("matrix", &[130, 300])]),
         Group::muon(graft, [Parameter::new("grafted", &[40, 1100])]),
-        Group::adamw(options, Dtype::ALL.iter().map(|&dtype| table(dtype.name(), dtype))),
+        Group::adamw(options, Dtype::FLOATS.iter().map(|&dtype| table(dtype.name(), dtype))),
     ];
     let schedule = [(1, ALL), (2, 0b101110), (3, ALL)];
     println!("instruction sets: {:?}", InstructionSet::available());

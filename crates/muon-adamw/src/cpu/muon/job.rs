@@ -111,7 +111,7 @@ impl<'a> MuonJob<'a> {
     ) -> Result<Self> {
         let stored = output.layout().shape();
         let geometry = Geometry::new(&stored, options)?;
-        input.expect("gradient", &stored, Dtype::ALL)?;
+        input.expect("gradient", &stored, Dtype::FLOATS)?;
         let (transposed, shape) = (geometry.transposed, [geometry.total_rows(), geometry.columns]);
         let mut state = Vec::new();
         state::muon_operands(options, momentum.is_some()).try_for_each(|rule| {
