@@ -166,6 +166,7 @@ def test_code_beside_a_config_is_never_run(tmp_path, capsys, model_type, status)
         ('{"architecture": "nothing"}', ".", "has no model 'nothing'"),
         ('{"_class_name": "DDPMScheduler"}', ".", "has no model 'DDPMScheduler'"),
         ('{"_class_name": "OwnPipeline", "a": ["b", "C"]}', ".", "of a; --subfolder chooses"),
+        ('{"_class_name": "VQModel", "in_channels": null}', ".", "what config.json describes"),
         ("", "torchvision:resnet5", "did you mean resnet50"),
         ("", "missing.json", "no such file or folder"),
         ("", "builtins:dict", "returned a dict, not a torch.nn.Module"),

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 _TRAINABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -32,16 +35,20 @@ def torchvision_builder(name: str) -> Callable[..., nn.Module]:
 
 
 def torchvision_model(builder: Callable[..., nn.Module]) -> nn.Module:
-    """Only the parameters go to the meta device, because some builders compute with tensors."""
+    """Built on the CPU, where some builders compute, with each weight moved as it is made."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta:
+    def to_meta(module: nn.Module, name: str, tensor: Tensor | None) -> Any:
+        if tensor is None or tensor.is_meta:
             return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        moved = tensor.to("meta")
+        return nn.Parameter(moved, tensor.requires_grad) if type(tensor) is nn.Parameter else moved
 
     # By default, the builders of detection and segmentation models download a backbone's weights.
     options = dict.fromkeys({"weights_backbone"} & inspect.signature(builder).parameters.keys())
-    with register_module_parameter_registration_hook(to_meta):
+    with (
+        register_module_parameter_registration_hook(to_meta),
+        register_module_buffer_registration_hook(to_meta),
+    ):
         return builder(**options)
 
 

@@ -53,7 +53,11 @@ def build_skeleton(target: str, subfolder: str | None = None) -> nn.Module:
         config = _read_config(file := find(str(PurePosixPath(subfolder or "", denoiser))))
     for key, build in _BUILDERS.items():
         if key in config:
-            return build(config)
+            try:
+                return build(config)
+            except (TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+                cause = str(error).partition("\n")[0]
+                raise ValueError(f"cannot build what {file} describes: {cause}") from error
     raise ValueError(
         f"{file} is not a model's config.json: it has no 'model_type' (transformers), "
         "'_class_name' (diffusers) or 'architecture' (timm)"
