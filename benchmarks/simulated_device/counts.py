@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
 PRODUCTS = {"mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_"}
 
@@ -111,7 +110,7 @@ def is_one_kernel(name: str, lists: list[list[Tensor]]) -> bool:
 
     alike = lists if name == "_foreach_copy_" else [tensors_in(lists)]
     return all(len({tensor.dtype for tensor in each}) == 1 for each in alike) and all(
-        is_dense(tensor) and layout(tensor) == layout(row[0])
+        torch.ops.aten.is_non_overlapping_and_dense(tensor) and layout(tensor) == layout(row[0])
         for row in zip(*lists, strict=True)
         for tensor in row
     )
