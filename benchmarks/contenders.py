@@ -1,56 +1,27 @@
-"""Each optimizer under test, set up for the same update on the same gradients."""
+"""The other optimizers under test, set up for the same update on the same gradients."""
 
 import importlib.util
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from muon_adamw import MuonAdamW
-
-from .workloads import Workload
-
-A, B, C = 3.4445, -4.7750, 2.0315
-LR, MOMENTUM, DECAY = 0.01, 0.95, 0.1
-
-
-@dataclass
-class Contender:
-    step: Callable[[], object]
-    first_matrix: Tensor
-    """A view of the workload's first matrix, which starts at zero."""
-    optimizer: MuonAdamW | None = None
-
-
-Builder = Callable[[Workload, list[Tensor]], Contender]
-
-
-def parameter_for(grad: Tensor) -> Tensor:
-    parameter = torch.nn.Parameter(torch.zeros_like(grad))
-    parameter.grad = grad
-    return parameter
-
-
-def ours(workload: Workload, grads: list[Tensor], **options: Any) -> Contender:
-    params = [parameter_for(grad) for grad in grads]
-    by_view = defaultdict(list)
-    for weight, parameter in zip(workload, params, strict=True):
-        by_view[None if weight.view == (1, *weight.shape) else weight.view].append(parameter)
-    groups = [{"params": ps, "algorithm": "muon", "muon_shape": v} for v, ps in by_view.items()]
-    optimizer = MuonAdamW(groups, lr=LR, momentum=MOMENTUM, weight_decay=DECAY, **options)
-    return Contender(optimizer.step, params[0].detach().reshape(workload[0].view)[0], optimizer)
-
-
-def _on_matrices(make: Callable[..., Any], workload: Workload, grads: list[Tensor]) -> Contender:
-    """For optimizers that take one parameter per matrix."""
-    pairs = zip(workload, grads, strict=True)
-    params = [parameter_for(m.clone()) for weight, grad in pairs for m in grad.view(weight.view)]
-    optimizer = make(params, lr=LR, momentum=MOMENTUM, nesterov=True, weight_decay=DECAY)
-    return Contender(optimizer.step, params[0].detach())
+from muon_adamw.tools.benchmark.contenders import (
+    DECAY,
+    LR,
+    MOMENTUM,
+    A,
+    B,
+    Builder,
+    C,
+    Contender,
+    on_matrices,
+    ours,
+    torch_muon,
+)
+from muon_adamw.tools.benchmark.workloads import Workload
 
 
 def _timm_muon(params: list[Tensor], **options: Any) -> Any:
@@ -99,15 +70,14 @@ def batched_loop(
             function(*tensors, dtype)
 
     _, rows, columns = workload[0].view
-    return Contender(step, stacks[0][0][0].T if rows > columns else stacks[0][0][0])
+    return Contender(step, [stacks[0][0][0].T if rows > columns else stacks[0][0][0]])
 
 
 def peers(device: torch.device) -> dict[str, tuple[torch.dtype, Builder]]:
     """The installed peers, each with the type of its products."""
     bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
-    torch_muon = partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw")
     found: dict[str, tuple[torch.dtype, Builder]] = {
-        "torch.optim.Muon": (bf16, partial(_on_matrices, torch_muon)),
+        "torch.optim.Muon": (bf16, torch_muon),
         "loop bf16": (bf16, partial(batched_loop, dtype=bf16)),
     }
     if device.type == "cpu":
@@ -115,12 +85,12 @@ def peers(device: torch.device) -> dict[str, tuple[torch.dtype, Builder]]:
     else:
         found["loop bf16 compiled"] = (bf16, partial(batched_loop, dtype=bf16, compiled=True))
     if device.type == "cpu" and importlib.util.find_spec("timm"):
-        found["timm"] = (bf16, partial(_on_matrices, _timm_muon))
+        found["timm"] = (bf16, partial(on_matrices, _timm_muon))
     if importlib.util.find_spec("gram_newton_schulz"):
         has_kernels = device.type == "cuda" and importlib.util.find_spec("quack") is not None
         for kernels in {False, has_kernels}:
             make = partial(_gram_muon, ns_use_kernels=kernels)
-            found["gram-newton-schulz" + " kernels" * kernels] = (fp16, partial(_on_matrices, make))
+            found["gram-newton-schulz" + " kernels" * kernels] = (fp16, partial(on_matrices, make))
     return found
 
 

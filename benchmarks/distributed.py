@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
 
-from . import contenders, timing, workloads
-from .contenders import DECAY, LR, MOMENTUM, A, B, C
+from muon_adamw.tools.benchmark import contenders, timing, workloads
+from muon_adamw.tools.benchmark.contenders import DECAY, LR, MOMENTUM, A, B, C
 
 Step = Callable[[], object]
 

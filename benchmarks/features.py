@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from muon_adamw import MuonAdamW, zeropower_via_newton_schulz
+from muon_adamw.tools.benchmark import timing, workloads
+from muon_adamw.tools.benchmark.contenders import ours, parameter_for
+from muon_adamw.tools.benchmark.workloads import Workload, gpt_layer, linear, llama_layer
 
-from . import contenders, timing, workloads
-from .contenders import ours, parameter_for
-from .workloads import Workload, gpt_layer, linear, llama_layer
+from . import contenders
 
 CPU = torch.device("cpu")
 ROUNDS = 5

@@ -3,15 +3,18 @@
 import argparse
 import json
 import statistics
+import subprocess
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from . import contenders, timing, workloads
-from .contenders import Builder, Contender
-from .workloads import Workload
+from muon_adamw.tools.benchmark import timing, workloads
+from muon_adamw.tools.benchmark.accuracy import exact_first_update, first_step_error
+from muon_adamw.tools.benchmark.contenders import Builder, Contender
+from muon_adamw.tools.benchmark.workloads import Workload
+
+from . import contenders
 
 # A peer is left out if its type's products alone would take this long, and thrice float32's.
 HOPELESS_SECONDS = 5.0
@@ -33,22 +36,14 @@ class Result:
     share_of_peak: float | None
 
 
-def first_step_error(contender: Contender, exact: Tensor) -> float:
-    contender.step()
-    return float((contender.first_matrix.double() - exact).norm() / exact.norm())
-
-
-def exact_first_update(gradient: Tensor) -> Tensor:
-    """In float64, through the eigenvalues of the Gram matrix."""
-    if gradient.size(0) > gradient.size(1):
-        return exact_first_update(gradient.T).T
-    x = gradient.double() / gradient.double().norm()
-    squares, vectors = torch.linalg.eigh(x @ x.T)
-    factors = torch.ones_like(squares)
-    for _ in range(5):
-        polynomial = contenders.A + contenders.B * squares + contenders.C * squares**2
-        factors, squares = factors * polynomial, squares * polynomial**2
-    return -contenders.LR * 0.2 * x.size(1) ** 0.5 * (vectors * factors @ vectors.T) @ x
+def int16_peak(threads: int) -> tuple[float, float]:
+    """Operations per second of bare int16 multiply-adds and of Winograd's form, or zeros."""
+    command = ["cargo", "run", "--quiet", "--release", "-p", "muon-adamw", "--example"]
+    printed = subprocess.check_output(
+        [*command, "instruction_peak", str(threads)], cwd=Path(__file__).parent, text=True
+    )
+    multiply_add, winograd = map(float, printed.split())
+    return multiply_add, winograd
 
 
 def footprint(contender: Contender, device: torch.device) -> tuple[int | None, int | None]:
@@ -89,7 +84,7 @@ def run(workload: Workload, device: torch.device, rounds: int, peak: float) -> R
     peers = hopeful_peers(workload, device)
     builders = contenders.back_ends(device) | peers
     built = {name: build(workload, grads) for name, build in builders.items()}
-    exact = exact_first_update(grads[0].view(workload[0].view)[0])
+    exact = {0: exact_first_update(grads[0].view(workload[0].view)[0])}
     errors = {name: first_step_error(contender, exact) for name, contender in built.items()}
     seconds = timing.interleaved({name: each.step for name, each in built.items()}, rounds, device)
     entries = {
@@ -148,7 +143,7 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 256  # Compiled peers meet one shape after another.
     machine = timing.machine(device)
     print(machine)
-    peak, winograd = timing.int16_peak(torch.get_num_threads()) if device.type == "cpu" else (0, 0)
+    peak, winograd = int16_peak(torch.get_num_threads()) if device.type == "cpu" else (0, 0)
     if peak:
         print(f"int16 peak: {peak / 1e9:.0f} billion operations a second", end=" ")
         print(f"({winograd / 1e9:.0f} in Winograd's form on AVX2)")

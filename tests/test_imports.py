@@ -27,7 +27,7 @@ print(*set(sys.modules) - before)
 def test_help_needs_no_other_package():
     program = """
 import contextlib, runpy
-for command in [], ["train"], ["compare"], ["audit"]:
+for command in [], ["train"], ["compare"], ["audit"], ["benchmark"]:
     sys.argv[1:] = [*command, "--help"]
     with contextlib.suppress(SystemExit):
         runpy.run_module("muon_adamw", run_name="__main__")

@@ -1,7 +1,6 @@
 """`muon-adamw compare`: a fair comparison of a hybrid optimizer and AdamW."""
 
 import argparse
-import ast
 import inspect
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,8 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     for name in ("out", "device", "steps", "seeds"):
         if (value := getattr(arguments, name)) is not None:
             keywords[name] = value
-    given = {name: _literal(value) for name, value in arguments.option}
-    keywords["options"] = {**(keywords.get("options") or {}), **given}
+    keywords["options"] = {**(keywords.get("options") or {}), **dict(arguments.option)}
     out = Path(keywords.pop("out", None) or "comparison" + "-quick" * arguments.quick)
     grid = keywords.get("muon_grid", GRID)
     if arguments.separate_rates and grid.adamw_lr is None:
@@ -47,14 +45,6 @@ def run(arguments: argparse.Namespace) -> None:
         raise KeyboardInterrupt("The same command continues from the finished runs.") from None
     print(f"\n{comparison}")
     print(printable(f"Report: {out / REPORT}"))
-
-
-def _literal(text: str) -> Any:
-    """A Python value such as 0.9 or (0.9, 0.99), or else the text itself."""
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return text
 
 
 def _built_in_task(text: Text, quick: bool, optimizer: type[MuonAdamW]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Every command's options. Nothing here imports PyTorch, so that `--help` answers at once."""
 
 import argparse
+import ast
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -13,22 +14,19 @@ def build_parser() -> argparse.ArgumentParser:
         prog="muon-adamw", description="The hybrid Muon + AdamW optimizer for PyTorch."
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    commands = {"train": _train, "compare": _compare, "audit": _audit}
-    for name, add_options in commands.items():
-        summary = _SUMMARIES[name]
+    commands = [
+        ("train", _train, "train a small byte-level GPT with MuonAdamW"),
+        ("compare", _compare, "tune the hybrid and AdamW equally, and report which trains better"),
+        ("audit", _audit, "show which parameters of a model go to Muon and which to AdamW"),
+        ("benchmark", _benchmark, "check and time the step beside torch.optim.Muon"),
+    ]
+    for name, add_options, summary in commands:
         command = subparsers.add_parser(name, help=summary, description=summary)
         add_options(command)
         command.add_argument(
             "--traceback", action="store_true", help="show where an error came from"
         )
     return parser
-
-
-_SUMMARIES = {
-    "train": "train a small byte-level GPT with MuonAdamW",
-    "compare": "tune the hybrid and AdamW with equal budgets, and report which trains better",
-    "audit": "show which parameters of a model go to Muon and which to AdamW",
-}
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
@@ -73,14 +71,7 @@ def _compare(parser: argparse.ArgumentParser) -> None:
         help="what faces AdamW (default: AutoMuonAdamW on the built-in model; MuonAdamW on your "
         "task, or with --separate-rates)",
     )
-    add(
-        "--option",
-        action="append",
-        default=[],
-        type=_pair("NAME=VALUE", str.partition),
-        metavar="NAME=VALUE",
-        help="an option of the hybrid, as in momentum=0.9; may be repeated",
-    )
+    _add_option(parser)
     add("--quick", action="store_true", help="a smaller GPT, or a fifth of your task's steps")
     add("--steps", type=_at_least(1), help="length of each run")
     add("--seeds", type=_at_least(2), help="fresh seeds to rerun the winners on (default: 3)")
@@ -105,11 +96,17 @@ def _audit(parser: argparse.ArgumentParser) -> None:
         "--override",
         action="append",
         default=[],
-        type=_pair("GLOB=GROUP", str.rpartition),
+        type=_parse_override,
         metavar="GLOB=GROUP",
         help="move parameters, as in '*.proj.weight=adamw'; may be repeated",
     )
     add("--json", action="store_true", help="print JSON instead of a table")
+
+
+def _benchmark(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It takes about a minute, and prints a Markdown table."
+    _add_device(parser, default="the GPU, if there is one")
+    _add_option(parser)
 
 
 def _add_text(parser: argparse.ArgumentParser) -> None:
@@ -125,18 +122,33 @@ def _add_device(parser: argparse.ArgumentParser, default: str = "cpu") -> None:
     parser.add_argument("--device", help=f"such as cuda, cuda:1 or mps (default: {default})")
 
 
-def _pair(
-    form: str, split: Callable[[str, str], tuple[str, str, str]]
-) -> Callable[[str], tuple[str, str]]:
-    """An argument type: the two sides of an equals sign."""
+def _add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=_parse_option,
+        metavar="NAME=VALUE",
+        help="an option of our optimizer, as in ns_method=halley; may be repeated",
+    )
 
-    def parse(text: str) -> tuple[str, str]:
-        left, equals, right = split(text, "=")
-        if not equals:
-            raise argparse.ArgumentTypeError(f"{text!r} is not of the form {form}")
-        return left, right
 
-    return parse
+def _parse_option(text: str) -> tuple[str, object]:
+    """The value is a Python literal such as 0.9 or (0.9, 0.99), or else a string."""
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    try:
+        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, TypeError, SyntaxError):
+        return name, value
+
+
+def _parse_override(text: str) -> tuple[str, str]:
+    glob, equals, group = text.rpartition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form GLOB=GROUP")
+    return glob, group
 
 
 def _at_least(least: float) -> Callable[[str], float]:

@@ -2,27 +2,22 @@
 
 import platform
 import statistics
-import subprocess
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
+from ..training.devices import clock
+
 _LEAST_SECONDS = 2.0
 _MOST_ROUNDS = 200
-
-
-def _finish(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
 
 
 def _backward_pass(device: torch.device) -> None:
     """Leaves PyTorch's threads as training does: still spinning."""
     weight = torch.ones(256, 256, device=device, requires_grad=True)
     (weight @ weight).relu().sum().backward()
-    _finish(device)
 
 
 def interleaved(
@@ -44,37 +39,29 @@ def interleaved(
         for name, step in steps.items():
             prepare(name)
             _backward_pass(device)
-            start = time.perf_counter()
+            start = clock(device)
             step()
-            _finish(device)
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock(device) - start)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def product_rate(dtype: torch.dtype) -> float:
-    """Operations per second of PyTorch's CPU product in this type."""
-    matrix, best = torch.ones(256, 256, dtype=dtype), float("inf")
+def product_rate(dtype: torch.dtype, device: torch.device | None = None) -> float:
+    """Operations per second of PyTorch's matrix product in this type."""
+    device = device or torch.device("cpu")
+    side = 256 if device.type == "cpu" else 2048
+    matrix, best = torch.ones(side, side, dtype=dtype, device=device), float("inf")
     for _ in range(4):
-        start = time.perf_counter()
+        start = clock(device)
         matrix @ matrix
-        best = min(best, time.perf_counter() - start)
-    return 2 * 256**3 / best
-
-
-def int16_peak(threads: int) -> tuple[float, float]:
-    """Operations per second of bare int16 multiply-adds and of Winograd's form, or zeros."""
-    command = ["cargo", "run", "--quiet", "--release", "-p", "muon-adamw", "--example"]
-    printed = subprocess.check_output(
-        [*command, "instruction_peak", str(threads)], cwd=Path(__file__).parent, text=True
-    )
-    multiply_add, winograd = map(float, printed.split())
-    return multiply_add, winograd
+        best = min(best, clock(device) - start)
+    return 2 * side**3 / best
 
 
 def machine(device: torch.device | None = None) -> str:
-    if device is not None and device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, PyTorch {torch.__version__}"
-    name = platform.processor()
+    if device is not None and device.type != "cpu":
+        name_of = getattr(torch.get_device_module(device), "get_device_name", str)
+        return f"{name_of(device)}, PyTorch {torch.__version__}"
+    name = platform.processor() or platform.machine()
     if (info := Path("/proc/cpuinfo")).exists():
         pairs = (line.partition(":") for line in info.read_text().splitlines())
         facts = {key.strip(): value.strip() for key, _, value in pairs}

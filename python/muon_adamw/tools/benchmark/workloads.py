@@ -46,7 +46,8 @@ def llama_layer(width: int, key_width: int, hidden: int) -> Workload:
 
 
 def resnet50() -> Workload:
-    weights, inputs = [], 64
+    weights: Workload = []
+    inputs = 64
     for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
         weights.append(convolution(4 * width, inputs, 1))
         for _ in range(blocks):
@@ -90,6 +91,19 @@ def for_device(device_type: str, seed: int) -> dict[str, Workload]:
         "768 heads": 16 * [linear(128, 2048, parts=48)],
         "ResNet-50": resnet50(),
         "odd shapes": odd_shapes(seed),
+    }
+
+
+def for_command() -> dict[str, Workload]:
+    """The same on every device, from the least work to the most. None needs over 4 GB."""
+    return {
+        "toy GPT, 128 wide": 4 * gpt_layer(128),
+        "LoRA, ranks 8 to 64": lora(),
+        "SmolLM2-135M, 2 layers": 2 * llama_layer(576, 192, 1536),
+        "64 experts of 256x768": [stack(64, 256, 768)],
+        "ResNet-50": resnet50(),
+        "GPT-2 124M": 12 * gpt_layer(768),
+        "Llama 3.2 1B, 2 layers": 2 * llama_layer(2048, 512, 8192),
     }
 
 
