@@ -42,6 +42,8 @@ class Bucket:
     entries: Schema = field(default_factory=list)
     """The first parameter's schema. The others' differ only in their shapes."""
     has_new_state: bool = False
+    offsets: list[int] | None = None
+    """Of shards and blocks: where each one's first element is in its whole parameter."""
     skip: Tensor | None = None
     """Under `capturable`, a float32 scalar on the device: 1 if this step must change nothing."""
     device_steps: Tensor | None = None
@@ -53,13 +55,28 @@ class Bucket:
         self.side = self.index, self.algorithm
         self.device, self.on_host = first.device, on_host(first)
         self.state_dtype = widened(first.dtype)
-        self.has_masters = first.dtype != self.state_dtype
+        self.is_half = first.dtype != self.state_dtype
         self._columns: dict[str, list[Tensor]] = {}
 
     @property
     def label(self) -> Callable[[int], str]:
         # A bound method would tie this object into a cycle, and keep the gradients alive.
         return partial(_label, self.index, self.group, self.originals)
+
+    @cached_property
+    def is_compact(self) -> bool:
+        """Whether its weights or its moments are stored in fewer bits than a step works in."""
+        return _core.ROUNDING_COUNTER in self.state_names or _core.REMAINDER in self.state_names
+
+    @property
+    def has_masters(self) -> bool:
+        return self.is_half and not self.is_compact
+
+    def take(self, chosen: list[int]) -> "Bucket":
+        """Some of the members."""
+        names = ("originals", "params", "grads", "states", "offsets")
+        columns = {name: column for name in names if (column := getattr(self, name))}
+        return replace(self, **{n: [each[at] for at in chosen] for n, each in columns.items()})
 
     def select(self, chosen: list[int], view: Callable[[Tensor], Tensor]) -> "Bucket":
         """Some of the members, with this view of each of their tensors."""

@@ -215,6 +215,11 @@ def check_parameter(
         raise ValueError(f"it {fault}")
     if parameter.is_complex() and options.algorithm == "muon":
         raise ValueError(f"it is {parameter.dtype}, and Muon is for real matrices; use 'adamw'")
+    if parameter.is_complex() and options.state_dtype in ("bfloat16", "int8"):
+        raise ValueError(
+            f"it is {parameter.dtype}, whose moments cannot be stored in {options.state_dtype}; "
+            "give it a group with state_dtype=None"
+        )
     if was_accepted and parameter.ndim == 1 and options.algorithm == "muon":
         library = "DeepSpeed's ZeRO or the like, after the optimizer was built"
         raise ValueError(f"it {flattened_by(library)}")
@@ -251,6 +256,12 @@ def check_distinct(groups: list[Group]) -> None:
             [seen[id(params[at])] for at in pair],
             "share memory, which would be updated twice; make them one Parameter, or clone",
         )
+
+
+def positions_in(groups: list[Group]) -> dict[int, int]:
+    """By its identity, each parameter's position among those of all groups."""
+    params = (parameter for group in groups for parameter in group["params"])
+    return {id(parameter): position for position, parameter in enumerate(params)}
 
 
 def step_counter(groups: list[Group], key: str) -> int:

@@ -14,10 +14,11 @@ FLOATS = {
     "float64": torch.float64,
 }
 NAMES = {dtype: name for name, dtype in FLOATS.items()}
+DTYPES = FLOATS | {name: getattr(torch, name) for name in ("int8", "uint8", "int16", "int32")}
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """The type of the state of a parameter of this type."""
+    """The type that a parameter of this type is stepped in."""
     return dtype if dtype.itemsize > 2 else torch.float32
 
 

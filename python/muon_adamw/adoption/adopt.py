@@ -3,15 +3,17 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import _core
-from .._groups import parameter_label, read_options, subgroups
-from .._state import Schema, State, completed, empty_state, schema
+from .. import _core, _storage
+from .._conversion import restarted, with_master_as, with_moments_as
+from .._groups import parameter_label, positions_in, read_options, subgroups
+from .._state import Schema, State, empty_state, schema
+from .._tensors import widened
 from .._wrappers import unwrap_optimizer
 from . import readers
 from .differences import Difference, find_differences
@@ -52,7 +54,7 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
     states: dict[Tensor, State] = {}
     differences: dict[Difference, list[str]] = defaultdict(list)
     adam_for_muon: list[str] = []
-    groups = enumerate(optimizer.param_groups)
+    groups, positions = enumerate(optimizer.param_groups), positions_in(optimizer.param_groups)
     for index, group in ((at, part) for at, whole in groups for part in subgroups(at, whole)):
         options = read_options(index, group)
         names = group.get("param_names")
@@ -66,17 +68,14 @@ def adopt_state(optimizer: Optimizer, others: Sequence[Optimizer], reset_muon: b
                 adoption.reset.append(name)
                 adam_for_muon += [name] * (entry.algorithm == "adamw")
                 # A master weight survives, and a checkpoint with part of a state would be refused.
-                master = _copy(
-                    entry, [each for each in wanted if each.initial == "parameter"], name
-                )
-                states[parameter] = master and completed(master, parameter, options, wanted)
+                master = _copy(entry, [e for e in wanted if e.name in _storage.MASTERS], name)
+                states[parameter] = restarted(master, parameter, options, positions[id(parameter)])
+            elif entry.algorithm == "muon" and entry.averaged:
+                states[parameter] = _copy(_with_summed_momentum(entry, name), wanted, name)
+                adoption.converted.append(name)
             else:
                 states[parameter] = _copy(entry, wanted, name)
-                if entry.algorithm == "muon" and entry.averaged:
-                    _sum_momentum(states[parameter], entry, name)
-                    adoption.converted.append(name)
-                else:
-                    adoption.kept.append(name)
+                adoption.kept.append(name)
             for difference in find_differences(entry, group):
                 differences[difference].append(name)
     if adam_for_muon and not reset_muon:
@@ -127,24 +126,31 @@ def _read_all(optimizer: Optimizer, others: Sequence[Optimizer]) -> dict[Tensor,
 def _copy(entry: OldEntry, wanted: Schema, label: str) -> State:
     """Copies of the old state tensors that are wanted, as a step expects them."""
     state: State = {}
+    old, parameter = dict(entry.state), entry.parameter
+    if _storage.moment_of(old, "max_exp_avg_sq") is None:
+        # Our step cannot recover the largest moment of the past, but the present one bounds it.
+        old |= {f"max_{n}": value for n, value in old.items() if n.startswith("exp_avg_sq")}
+    old = with_master_as(with_moments_as(old, parameter, wanted), parameter, wanted)
     for each in wanted:
         name, shape = each.name, each.shape
-        # Our step cannot recover the largest moment of the past, but the present one bounds it.
-        value = entry.state.get(name, entry.state.get(name.removeprefix("max_")))
+        value = old.get(name)
         if value is None and not each.essential:
             continue
         value = None if value is None else torch.as_tensor(value)
         if value is None or list(value.shape) != shape:
             raise ValueError(f"{label}: the old optimizer has no {name} of shape {tuple(shape)}")
-        state[name] = empty_state(entry.parameter, each).copy_(value)
+        state[name] = empty_state(parameter, each).copy_(value)
     return state
 
 
-def _sum_momentum(state: State, entry: OldEntry, label: str) -> None:
+def _with_summed_momentum(entry: OldEntry, label: str) -> OldEntry:
     momentum = float(entry.options["momentum"])
     if not momentum < 1:
         raise ValueError(f"{label}: an average with momentum={momentum} has no matching sum")
-    state[_core.MOMENTUM] /= 1 - momentum
+    if (average := entry.state.get(_core.MOMENTUM)) is None:
+        return entry
+    summed = average.to(widened(entry.parameter.dtype)) / (1 - momentum)
+    return replace(entry, state=entry.state | {_core.MOMENTUM: summed})
 
 
 def _some(names: list[str]) -> str:

@@ -1,15 +1,17 @@
 """The AdamW side: PyTorch's fused kernel, on this optimizer's own groups and state."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from .. import _core, compat
+from .. import _core, _storage, compat
 from .._bucket import Bucket, UpdateNorms
 from .._tensors import owns_memory, squared_norm
+from . import compact
 from .protocol import Operation
 
 FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -26,6 +28,8 @@ def is_fused(parameter: Tensor) -> bool:
 
 
 def prepare(bucket: Bucket, measure: bool) -> Operation:
+    if bucket.is_compact:
+        return compact.elementwise(bucket, lambda twin, _: _step(_with_wide_grads(twin), measure))
     # An irregular parameter has up to five tensors staged, and the unfused kernel makes three more.
     elements = 8 * max((bucket.params[at].numel() for at in bucket.irregular), default=0)
     if not is_fused(bucket.params[0]):
@@ -36,6 +40,13 @@ def prepare(bucket: Bucket, measure: bool) -> Operation:
     _ = bucket.lr  # It may be copied to the device.
     scratch = elements * bucket.state_dtype.itemsize
     return Operation(partial(_step, bucket, measure), scratch, bucket.device)
+
+
+def _with_wide_grads(bucket: Bucket) -> Bucket:
+    """The fused kernel takes tensors of one type."""
+    if all(grad.dtype == bucket.state_dtype for grad in bucket.grads):
+        return bucket
+    return replace(bucket, grads=list(_storage.stack(bucket.grads, bucket.state_dtype).unbind()))
 
 
 def _step(bucket: Bucket, measure: bool) -> list[UpdateNorms]:

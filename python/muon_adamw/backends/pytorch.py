@@ -10,7 +10,7 @@ from .. import _core, compat
 from .._bucket import Bucket, UpdateNorms
 from .._state import State
 from .._tensors import NAMES
-from . import adamw, muon_rules, programs
+from . import adamw, compact, muon_rules, programs
 from .protocol import Operation
 
 COMPILED_DEVICES = {"cuda"}
@@ -37,37 +37,38 @@ class TorchBackend:
         return [norms for each in self.prepare([bucket], measure) for norms in each.run() or ()]
 
     def _batches(self, bucket: Bucket, measure: bool) -> Iterator[Operation]:
-        options, params, first = bucket.options, bucket.params, bucket.weights[0]
+        options, params = bucket.options, bucket.params
+        first = params[0].new_empty((), dtype=bucket.state_dtype)
         if pads := _is_compiled(options, first):  # Inactive ones count too, to keep it stable.
             kind = type(params[0]), bucket.device, params[0].dtype
             inactive = (p for p in bucket.members if p.grad is None)
             params = params + [p for p in inactive if (type(p), p.device, p.dtype) == kind]
         shapes = {
-            shape: (at, _scratch_bytes(options, shape, first))
+            shape: (at, compact.scratch_bytes(bucket, shape, _scratch_bytes(options, shape, first)))
             for at, shape in enumerate(dict.fromkeys(p.shape for p in params))
         }
         members = [(*shapes[p.shape], at < len(bucket.params)) for at, p in enumerate(params)]
         for batch, padded_size in options.batches(members):
             size = padded_size if pads else len(batch)
-            self._warm_up(options, bucket.weights[batch[0]], size)
-            run = partial(self._step_batch, bucket, batch, size, measure)
+            self._warm_up(options, first.expand(params[batch[0]].shape), size)
+            run = partial(self._step_batch, bucket.take(batch), size, measure)
             yield Operation(run, size * members[batch[0]][1], bucket.device)
 
-    def _step_batch(
-        self, bucket: Bucket, batch: list[int], size: int, measure: bool
-    ) -> list[UpdateNorms]:
-        options, states = bucket.options, [bucket.states[at] for at in batch]
-        grads, momenta = [bucket.grads[at] for at in batch], [s[_core.MOMENTUM] for s in states]
-        stack = muon_rules.stack_like(momenta, grads)
+    def _step_batch(self, batch: Bucket, size: int, measure: bool) -> list[UpdateNorms]:
+        with compact.decoded(batch) as twin:
+            return self._step_floats(twin, size, measure)
+
+    def _step_floats(self, bucket: Bucket, size: int, measure: bool) -> list[UpdateNorms]:
+        options, states, momenta = bucket.options, bucket.states, bucket.state(_core.MOMENTUM)
+        stack = muon_rules.stack_like(momenta, bucket.grads)
         if _core.GRAFT in bucket.state_names:
             pairs = zip(states, muon_rules.mean_squares(options, stack).unbind(), strict=True)
             states = [state | {_core.GRADIENT_MEAN_SQUARE: each} for state, each in pairs]
         muon_rules.update_momentum(options, stack, momenta)
-        if padding := size - len(batch):
+        if padding := size - len(states):
             stack = torch.cat([stack, stack.new_zeros(padding, *stack.shape[1:])])
-        stack = muon_rules.orthogonalize(options, stack, states, self._iterate)[: len(batch)]
-        weights = [bucket.weights[at] for at in batch]
-        return muon_rules.update_weights(bucket, weights, stack, measure)
+        stack = muon_rules.orthogonalize(options, stack, states, self._iterate)[: len(states)]
+        return muon_rules.update_weights(bucket, bucket.weights, stack, measure)
 
     def _iterate(self, matrices: Tensor, options: _core.Options, per_parameter: int) -> Tensor:
         return programs.orthogonalize(matrices, options, _is_compiled(options, matrices))
@@ -96,14 +97,16 @@ class TorchBackend:
         return before, [Operation(partial(compat.copy_all, b.params, b.weights)) for b in buckets]
 
     def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
-        def run() -> None:
+        def run(blocks: Bucket, directions: list[Tensor] | None) -> None:
             momenta = blocks.state(_core.MOMENTUM)
             stack = muon_rules.stack_like(momenta, blocks.grads)
             muon_rules.update_momentum(blocks.options, stack, momenta)
             if directions:
                 compat.copy_all(directions, stack.unbind())
 
-        return Operation(run, _stack_bytes(blocks), blocks.device)
+        if blocks.is_compact:
+            return compact.elementwise(blocks, run, ("moments",), directions)
+        return Operation(partial(run, blocks, directions), _stack_bytes(blocks), blocks.device)
 
     def prepare_orthogonalize(
         self, options: _core.Options, directions: Tensor, updates: Tensor, states: list[State]
@@ -116,11 +119,13 @@ class TorchBackend:
         return Operation(run, scratch, directions.device)
 
     def prepare_update(self, blocks: Bucket, updates: list[Tensor], measure: bool) -> Operation:
-        def run() -> list[UpdateNorms]:
+        def run(blocks: Bucket, updates: list[Tensor]) -> list[UpdateNorms]:
             stack = muon_rules.stack_like(blocks.weights, updates)
             return muon_rules.update_weights(blocks, blocks.weights, stack, measure)
 
-        return Operation(run, 3 * _stack_bytes(blocks), blocks.device)
+        if blocks.is_compact:
+            return compact.elementwise(blocks, run, ("weights",), updates)
+        return Operation(partial(run, blocks, updates), 3 * _stack_bytes(blocks), blocks.device)
 
 
 class PlainBackend(TorchBackend):

@@ -21,10 +21,10 @@ from .._groups import (
     settings_of,
     subgroups,
 )
-from .._state import State, empty_state, fits, schema
-from .._tensors import FLOATS, owns_memory, storage_fault
-from ..distributed.resharding import copy_state
+from .._state import State
+from .._tensors import FLOATS
 from ..routing.result import name_groups
+from . import loaded_state
 from .from_model import Request
 from .migration import Regrouping, regroup_as_saved, upgrade_group
 
@@ -70,15 +70,14 @@ def prepare(
     kept_by_group = {index: names for (index, _), names in zip(parts, kept, strict=True)}
     _refuse_unclaimed_state(saved_groups, saved_state)
 
-    in_use = {
-        _address(t) for state in live_states for each in state.values() for t in each.values()
-    }
+    in_use = loaded_state.addresses_in(live_states)
     merged, state = [], {}
     for index, (ours, theirs) in enumerate(zip(groups, saved_groups, strict=True)):
         labels = {key: ours[key] for key in ("name", "param_names") if key in ours}
         keys = [SCALE_KEY if name == "lr_scale" else name for name in kept_by_group[index]]
         keys += {"params", "routing_version"} & ours.keys()
         group = labels | {"ns_method": "quintic"} | theirs | {key: ours[key] for key in keys}
+        group |= loaded_state.precision_to_keep(ours, theirs)
         options = read_options(index, at_rest(group))
         group["ns_dtype"], group[_core.FORMAT_KEY] = FLOATS[options.ns_dtype], _core.FORMAT_VERSION
         if options.algorithm == "muon":
@@ -89,7 +88,8 @@ def prepare(
             options = read_options(index, at_rest(part))
             for parameter in part["params"]:
                 if entries := saved_state.get(saved_keys[id(parameter)]):
-                    state[parameter] = _conform(parameter, entries, options, in_use)
+                    entries = loaded_state.without_placeholders(entries, theirs)
+                    state[parameter] = loaded_state.to_live(parameter, entries, options, in_use)
     name_groups(merged)
     return Load(merged, state, regrouping)
 
@@ -171,45 +171,8 @@ def _describe_live(group: Group) -> list[tuple[str | None, Sequence[int]]]:
 def _describe_saved(
     group: Group, state: Mapping[Any, State]
 ) -> list[tuple[str | None, dict[str, Sequence[int] | None]]]:
-    def shape(value: object) -> Sequence[int] | None:
-        usable = isinstance(value, Tensor) and not (storage_fault(value) or value.is_meta)
-        return value.shape if usable and isinstance(value, Tensor) else None
-
-    return [
-        (name, {str(entry): shape(value) for entry, value in state.get(key, {}).items()})
-        for name, key in zip(_names(group), group["params"], strict=True)
-    ]
-
-
-def _address(value: object) -> int | None:
-    is_plain = isinstance(value, Tensor) and owns_memory(type(value)) and not storage_fault(value)
-    return value.untyped_storage().data_ptr() if is_plain and isinstance(value, Tensor) else None
-
-
-def _conform(
-    parameter: Tensor, saved: State, options: _core.Options, in_use: set[int | None]
-) -> State:
-    """State on the parameter's device and in its layout. It never passes through half precision.
-
-    A tensor that fits already is borrowed until the next step, unless another optimizer has it.
-    """
-    entries = {entry.name: entry for entry in schema(parameter, options)}
-    state = {}
-    for name, value in saved.items():
-        if name not in _core.STATE_NAMES:
-            state[name] = deepcopy(value)
-        elif entry := entries.get(name):
-            if value.is_complex() != (
-                parameter.is_complex() and entry.sharding == "like_parameter"
-            ):
-                raise ValueError(
-                    f"the checkpoint's {name} is {value.dtype}, but its parameter is "
-                    f"{parameter.dtype}, and nothing was changed; load the checkpoint that belongs "
-                    "to this model"
-                )
-            address = _address(value)
-            if address and address not in in_use and fits(value, parameter, entry):
-                state[name] = value.detach()
-            else:
-                state[name] = copy_state(empty_state(parameter, entry), value.detach())
-    return state
+    described = []
+    for name, key in zip(_names(group), group["params"], strict=True):
+        entries = loaded_state.without_placeholders(state.get(key, {}), group).items()
+        described.append((name, {str(n): loaded_state.usable_shape(n, t) for n, t in entries}))
+    return described

@@ -7,12 +7,13 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _core
-from .._groups import SCALE_KEY, Group, at_rest, read_options, subgroups
-from .._state import completed, schema
+from .._conversion import conformed
+from .._groups import SCALE_KEY, Group, at_rest, positions_in, read_options, subgroups
+from .._state import empty_scales, is_cut_between_blocks, schema
 from ..distributed.context import is_running
 from ..routing.tree import read_tree
 
@@ -20,11 +21,8 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _NEWER_THAN_FORMAT_1 = (
-    "logical_group",
-    "routing_version",
-    "scheduled_momentum",
-    "lr_scale",
-    "ns_method",
+    *("logical_group", "routing_version", "scheduled_momentum", "lr_scale"),
+    *("state_dtype", "capturable", "ns_method"),
 )
 
 
@@ -34,10 +32,12 @@ def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None
     It also refuses a folder that lacks any of our keys. So the entries that format 1 did not have
     travel inside one that it had, except in the flattened layout, which needs the live keys.
     """
-    state = checkpoint["state"]
+    state, positions = checkpoint["state"], positions_in(groups)
     for index, (group, saved) in enumerate(zip(groups, checkpoint["param_groups"], strict=True)):
         group_options = read_options(index, at_rest(group))
         saved["ns_dtype"] = group_options.ns_dtype
+        if "state_dtype" in saved:
+            saved["state_dtype"] = group_options.state_dtype
         if not options.flatten_optimizer_state_dict:
             newer = tuple((key, saved.pop(key)) for key in _NEWER_THAN_FORMAT_1 if key in saved)
             saved[_core.FORMAT_KEY] = (saved[_core.FORMAT_KEY], newer)
@@ -47,8 +47,9 @@ def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None
         for part in subgroups(index, group):
             part_options = read_options(index, at_rest(part))
             for p in (p for p in part["params"] if p.requires_grad):
-                known = state.get(keys[id(p)], {})
-                state[keys[id(p)]] = completed(known, p, part_options, schema(p, part_options))
+                key, entries = keys[id(p)], schema(p, part_options)
+                position = positions[id(p)]
+                state[key] = conformed(state.get(key, {}), p, part_options, entries, position)
 
 
 def read(
@@ -86,16 +87,8 @@ def read(
     for name, (section, member, *_) in paths.items():
         stored = metadata.state_dict_metadata[name]
         if isinstance(stored, TensorStorageMetadata):
-            like, dtype = (
-                parameters.get(member) if section == "state" else None,
-                stored.properties.dtype,
-            )
-            is_alike = like is not None and like.shape == stored.size
-            values[name] = (
-                torch.empty_like(like, dtype=dtype)
-                if like is not None and is_alike
-                else torch.empty(stored.size, dtype=dtype)
-            )
+            like = parameters.get(member) if section == "state" else None
+            values[name] = _empty(name, stored.size, stored.properties.dtype, like)
     load(values, checkpoint_id=folder, process_group=process_group, no_dist=not is_running())
 
     nested: dict[Any, Any] = {"state": {}, "param_groups": {}}
@@ -109,6 +102,18 @@ def read(
     for group in groups:
         group["params"] = [numbers[name] for name in group["params"]]
     return {"state": {numbers[n]: s for n, s in nested["state"].items()}, "param_groups": groups}
+
+
+def _empty(name: str, shape: torch.Size, dtype: torch.dtype, like: Tensor | None) -> Tensor:
+    """Room for this rank's part of an entry, or for all of it if it cannot be cut like `like`."""
+    is_in_blocks = name.endswith((_core.CODES, _core.SCALES))
+    if like is not None and (not is_in_blocks or is_cut_between_blocks(like)):
+        if name.endswith(_core.SCALES) and like.ndim > 1:
+            if (scales := empty_scales(like)).shape == shape:
+                return scales
+        elif like.shape == shape:
+            return torch.empty_like(like, dtype=dtype)
+    return torch.empty(shape, dtype=dtype)
 
 
 def _path_below(key: str, path: tuple[Any, ...]) -> tuple[Any, ...] | None:

@@ -9,7 +9,9 @@ import torch
 class GroupOptions(TypedDict, total=False):
     weight_decay: float
     maximize: bool
-    master_weights: bool
+    capturable: bool
+    master_weights: bool | Literal["remainder", "stochastic", "auto"]
+    state_dtype: torch.dtype | Literal["auto"] | None
     momentum: float | None
     nesterov: bool
     lr_scale: Literal["match_rms_adamw", "graft_adamw", "original", "spectral", "none"] | float

@@ -71,7 +71,8 @@ def regroup_as_saved(live: list[Group], saved: list[Group], request: Request) ->
         alike = index in holders and _rule(live[index]) == _rule(group)
         adopted = {key: group.get(key) for key in (*_ROUTED_OPTIONS, "routing_version")}
         groups.append(live[index] | adopted | {"params": [*params], "param_names": _names(group)})
-        groups[-1]["master_weights"] = any(live[at]["master_weights"] for at in holders)
+        masters = (live[at]["master_weights"] for at in holders)
+        groups[-1]["master_weights"] = next(filter(None, masters), False)
         origins.append(Origin(index, base_lr(group) / (base_lr(live[index]) or 1)))
         spec = live_specs[index]
         specs.append(spec if alike or spec is None else adopted | {"lr": base_lr(group)})

@@ -265,7 +265,7 @@ class MuonAdamW(torch.optim.Optimizer):
         groups = (
             record
             for index, group in enumerate(self.param_groups)
-            for record in describe_group(index, group, self._pipeline.norms, backends)
+            for record in describe_group(index, group, self.state, self._pipeline.norms, backends)
         )
         return Report(tuple(groups), self.skipped_steps, backends.native.cpu.instruction_set)
 

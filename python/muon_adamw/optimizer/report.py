@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 
 import torch
+from torch import Tensor
 
 from .._bucket import UpdateNorms
 from .._dtensors import local
 from .._groups import Group, at_rest, is_auto, read_options, subgroups
-from .._tensors import widened
+from .._state import State, moment_dtype
 from ..backends import Backends, adamw
 
 
@@ -24,7 +25,9 @@ class GroupReport:
     weight_decay: float
     numel: int
     state_dtype: torch.dtype | None
-    """The widest among its parameters, or None if it has none."""
+    """What the moments of most of its elements are stored in, or None if it has none."""
+    state_bytes: int
+    """The size of the state that it holds now, over all shards."""
     steps: int
     """Steps in which it was updated."""
     backend: str
@@ -42,6 +45,11 @@ class Report:
     skipped_steps: int
     instruction_set: str
     """What the native back end uses at the default precision."""
+
+    @property
+    def state_bytes(self) -> int:
+        """The sum over all groups."""
+        return sum(group.state_bytes for group in self.groups)
 
     def to_dict(self) -> dict[str, float]:
         """The numbers, under keys like "muon_decay/lr". A repeated name gets its group's index."""
@@ -72,7 +80,11 @@ def _cell(value: object) -> str:
 
 
 def describe_group(
-    index: int, group: Group, norms: dict[tuple[int, str], list[UpdateNorms]], backends: Backends
+    index: int,
+    group: Group,
+    state: Mapping[Tensor, State],
+    norms: dict[tuple[int, str], list[UpdateNorms]],
+    backends: Backends,
 ) -> Iterator[GroupReport]:
     """One record, or for a group of `AutoMuonAdamW`, one for each side that it has."""
     parts, name = subgroups(index, group), str(group.get("name", f"group_{index}"))
@@ -80,11 +92,15 @@ def describe_group(
         alike = [part for part in parts if part["algorithm"] == algorithm]
         side = alike[0] | {"params": [p for part in alike for p in part["params"]]}
         side["name"] = f"{name}.{algorithm}" if is_auto(group) else name
-        yield _describe_side(index, side, norms.get((index, algorithm)), backends)
+        yield _describe_side(index, side, state, norms.get((index, algorithm)), backends)
 
 
 def _describe_side(
-    index: int, group: Group, norms: list[UpdateNorms] | None, backends: Backends
+    index: int,
+    group: Group,
+    state: Mapping[Tensor, State],
+    norms: list[UpdateNorms] | None,
+    backends: Backends,
 ) -> GroupReport:
     options, params = read_options(index, at_rest(group)), group["params"]
     kinds = {(type(p), p.device): p for p in map(local, params)}.values()
@@ -92,14 +108,18 @@ def _describe_side(
         used = {backends.choose(options, p).name for p in kinds}
     else:
         used = {"fused" if adamw.is_fused(p) else "torch" for p in kinds}
-    dtypes = {widened(p.dtype) for p in params}
+    elements: Counter[torch.dtype] = Counter()
+    for p in params:
+        elements[moment_dtype(p, options)] += p.numel()
+    held = (value for p in params for value in state.get(p, {}).values())
     return GroupReport(
         name=group["name"],
         algorithm=options.algorithm,
         lr=float(group["lr"]),
         weight_decay=options.weight_decay,
         numel=sum(p.numel() for p in params),
-        state_dtype=max(dtypes, key=lambda dtype: dtype.itemsize, default=None),
+        state_dtype=max(elements, key=elements.__getitem__, default=None),
+        state_bytes=sum(value.nbytes for value in held if isinstance(value, Tensor)),
         steps=group["steps_taken"],
         backend="+".join(sorted(used)),
         nonfinite=group["nonfinite_steps"],

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .. import _core, _groups
+from .. import _groups
+from .._conversion import restarted
 from .._groups import GEOMETRY_OPTIONS, Group
-from .._state import completed, schema
 from ..routing import Routing
 from ..routing.auditing import routed_names
 from ..routing.result import name_groups
@@ -49,7 +49,7 @@ def reroute(
     origins = [plan.origin for plan in plans]
     schedulers = [] if origins == list(map(Origin, range(len(old)))) else schedulers_of(groups)
     for index, plan in enumerate(plans):
-        if needs_masters(plan.group):
+        if needs_masters(plan.group) and not plan.group.get("master_weights"):
             plan.group["master_weights"] = True
         plan.group.update(_groups.build_group(index, plan.group, optimizer.defaults))
     _groups.check_distinct([plan.group for plan in plans])
@@ -162,13 +162,13 @@ def _drop_outdated_state(optimizer: Optimizer, new: list[Group]) -> None:
         return {id(p): [group[key] for key in keys] for group in groups for p in group["params"]}
 
     before, after = meanings(optimizer.param_groups), meanings(new)
-    holders = {id(p): group for group in new for p in group["params"]}
+    members = ((p, group) for group in new for p in group["params"])
+    places = {id(p): (position, group) for position, (p, group) in enumerate(members)}
     for parameter in list(optimizer.state):
         if before.get(id(parameter)) != after.get(id(parameter)):
-            master = optimizer.state.pop(parameter).get(_core.MASTER)
-            if master is not None and (group := holders.get(id(parameter))):
+            old = optimizer.state.pop(parameter)
+            if id(parameter) in places:
+                position, group = places[id(parameter)]
                 options = _groups.read_options(0, _groups.at_rest(group))
-                kept = {_core.MASTER: master}  # It is the weight itself, to more digits.
-                optimizer.state[parameter] = completed(
-                    kept, parameter, options, schema(parameter, options)
-                )
+                if fresh := restarted(old, parameter, options, position):
+                    optimizer.state[parameter] = fresh

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from .. import _core
-from .._dtensors import is_dtensor
+from .. import _storage
+from .._dtensors import is_dtensor, local
+from .._state import State
 from .._tensors import widened
 from .layout import QKLayout, output_axes, outputs
 
@@ -19,16 +20,19 @@ def rescale(layout: QKLayout, gamma: Tensor, optimizer: torch.optim.Optimizer | 
     for projection, factor in factors.items():
         for parameter, axis in output_axes(projection):
             state = {} if optimizer is None else optimizer.state.get(parameter, {})
-            _multiply(parameter, _along(axis, factor, parameter), state.get(_core.MASTER))
+            _multiply(parameter, _along(axis, factor, parameter), state)
 
 
-def _multiply(parameter: Tensor, factor: Tensor, master: Tensor | None) -> None:
-    if master is None:
+def _multiply(parameter: Tensor, factor: Tensor, state: State) -> None:
+    if parameter.dtype == factor.dtype or not state:
         parameter.mul_(factor)
         return
-    # As in a step, an entry written since the last step replaces the master's.
-    master.copy_(torch.where(parameter == master.to(parameter.dtype), master, parameter))
-    parameter.copy_(master.mul_(factor))
+    shard, own = local(parameter), {name: local(value) for name, value in state.items()}
+    factors = local(torch.ones_like(parameter, dtype=factor.dtype).mul_(factor))
+    weights = _storage.load_weights([shard], [own]).mul_(factors)
+    # Rows that no step has keep this noise apart from the next step's.
+    _storage.store_weights([shard], [own], weights, _storage.noise([own], shard.shape, 1 << 29))
+    torch.autograd.graph.increment_version(parameter)
 
 
 def _along(axis: int, factor: Tensor, parameter: Tensor) -> Tensor:

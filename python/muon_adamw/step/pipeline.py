@@ -12,7 +12,7 @@ from .._dtensors import local
 from .._groups import Group, subgroups
 from .._state import State
 from .._tensors import squared_norm, storage_fault, widened
-from ..backends import Backends
+from ..backends import Backends, compact
 from ..backends.protocol import Operation
 from . import nonfinite
 from .ranks import Ranks, Vote
@@ -117,6 +117,7 @@ class Pipeline:
         for backend, own in self.backends.sort([b for b in buckets if b.has_masters]).items():
             before, after = backend.prepare_masters(own)
             operations = before + operations + after
+        operations += [compact.count_step(bucket) for bucket in buckets if bucket.is_compact]
         sizes = {(host := torch.device("cpu")): 0}
         for _, size, device in operations:
             sizes[device] = max(size, sizes.get(device, 0))

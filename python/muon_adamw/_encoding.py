@@ -1,0 +1,101 @@
+"""Float32 values in fewer bits, as tensor functions that never wait for the device.
+
+The first axis of every tensor runs over like-shaped parameters, and the second over their rows.
+docs/memory.md has the formats.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import _core
+
+_FLOAT32 = torch.finfo(torch.float32)
+_NOISE_VALUES = 1 << 16
+# The NaN of CUDA has all lower bits set, and would carry into the sign.
+_LARGEST_NAN = 0x7FFF0000
+# A code c stands for scale * (c / top) ** power, so that small values keep their digits.
+_TOP_AND_POWER = {torch.int8: (127, 2), torch.uint8: (255, 4)}
+
+
+def noise(counters: Tensor, shape: torch.Size, first_row: int = 0) -> Tensor:
+    """Sixteen random bits for each element of a stack, from each parameter's counter.
+
+    It is tabulation hashing (Zobrist; Carter and Wegman): the XOR of a hash of the row and one of
+    the column. So only one operation has the size of the stack.
+    """
+    rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
+    keys = torch.arange(-columns, rows, dtype=torch.int32, device=counters.device)
+    if first_row:
+        keys[columns:] += first_row % (1 << 30)
+    keys = torch.add(keys * 0x2C1B3C6D, counters[:, None], alpha=0x297A2D39)
+    for multiplier in (0x7FEB352D, 0x46CA68B5):
+        keys = (keys ^ (keys >> 15)) * multiplier
+    keys = (keys >> 16) & (_NOISE_VALUES - 1)
+    return (keys[:, columns:, None] ^ keys[:, None, :columns]).view(len(counters), *shape)
+
+
+def round_randomly_(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """Moves each value to one of its two neighbours in a 16-bit type, and keeps its expectation."""
+    if dtype == torch.bfloat16:
+        return _add_and_truncate_(values, noise, 16)
+    # Subnormal numbers are spaced like the smallest normal ones, so they are rounded among those.
+    smallest = torch.finfo(dtype).tiny
+    shift = (values.abs() < smallest) * values.sign().mul_(smallest)
+    return _add_and_truncate_(values.add_(shift), noise >> 3, 13).sub_(shift)
+
+
+def _add_and_truncate_(values: Tensor, increment: Tensor | int, dropped_bits: int) -> Tensor:
+    bits = values.view(torch.int32).clamp_max_(_LARGEST_NAN)
+    return bits.add_(increment).bitwise_and_(-(1 << dropped_bits)).view(torch.float32)
+
+
+def split_remainder_(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest bfloat16 values, still as float32, and the int16 remainders."""
+    remainders = values.view(torch.int32).to(torch.int16)
+    return _add_and_truncate_(values, 1 << 15, 16), remainders
+
+
+def join_remainder_(rounded: Tensor, remainders: Tensor) -> Tensor:
+    """Undoes `split_remainder_`. A zero, which the user may have written, stays zero."""
+    return rounded.view(torch.int32).add_(remainders * (rounded != 0)).view(torch.float32)
+
+
+def quantize(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    """8-bit codes, and each block's scale. Without noise it rounds to the nearest code."""
+    top, power = _TOP_AND_POWER[dtype]
+    blocks = _as_blocks(values)
+    magnitudes = blocks.abs()
+    scales = magnitudes.amax(dim=-1, keepdim=True).clamp_(_FLOAT32.tiny, _FLOAT32.max)
+    targets = magnitudes.div_(scales).mul_(float(top**power))
+    lower = (targets.sqrt() if power == 2 else targets.sqrt().sqrt_()).floor_()
+    # The threshold lies between the two values, and not their roots, so that rounding is unbiased.
+    share = 0.5 if noise is None else _as_blocks(noise).add(0.5).div_(_NOISE_VALUES)
+    thresholds = _raise_(lower.clone(), power).lerp_(_raise_(lower + 1, power), share)
+    codes = lower.add_(targets.gt_(thresholds)).clamp_max_(top)
+    # A second moment that became zero would make the next step huge.
+    codes = codes.copysign_(blocks) if dtype.is_signed else codes.clamp_min_(blocks.sign())
+    return _from_blocks(codes.to(dtype), values.shape), scales.squeeze(-1)
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    top, power = _TOP_AND_POWER[codes.dtype]
+    blocks = _as_blocks(codes).float()
+    raised = blocks.mul_(blocks.abs()) if codes.dtype.is_signed else _raise_(blocks, power)
+    return _from_blocks(raised.div_(float(top**power)).mul_(scales[..., None]), codes.shape)
+
+
+def _raise_(values: Tensor, power: int) -> Tensor:
+    return values.square_() if power == 2 else values.square_().square_()
+
+
+def _as_blocks(stack: Tensor) -> Tensor:
+    rows = stack.flatten(2)
+    if missing := -rows.shape[2] % _core.BLOCK:
+        rows = torch.nn.functional.pad(rows, (0, missing))
+    return rows.unflatten(2, (-1, _core.BLOCK))
+
+
+def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
+    return blocks.flatten(2)[..., : math.prod(shape[2:])].contiguous().view(shape)
