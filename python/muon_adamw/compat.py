@@ -81,6 +81,26 @@ def local_shard(dtensor: Any) -> Tensor:
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
 
 
+def local_shards(tensors: list[Any]) -> list[Tensor]:
+    """`local_shard` of each DTensor in the list, in less time."""
+    parts = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+    if any(hasattr(kind, "wait") for kind in set(map(type, parts))):
+        return [part.wait() if hasattr(part, "wait") else part for part in parts]
+    return parts
+
+
+dtensor_spec = attrgetter("_spec")  # Its mesh, placements, shape and type.
+
+
+def numbers_on(device: torch.device, numbers: Sequence[float]) -> Tensor:
+    """In float64. They go as a kernel's arguments, because a copy would make the host wait."""
+    if device.type == "cpu":
+        return torch.tensor(numbers, dtype=torch.float64, device=device)
+    vector = torch.zeros(len(numbers), dtype=torch.float64, device=device)
+    torch._foreach_add_(vector.unbind(), list(map(float, numbers)))
+    return vector
+
+
 def is_shard_placement(placement: Any) -> bool:
     """Whether it is a `Shard`, or the strided one that FSDP2 puts over tensor parallelism."""
     return type(placement).__name__ in ("Shard", "_StridedShard")

@@ -66,10 +66,10 @@ def assert_to_rounding(found, expected):
     torch.testing.assert_close(whole(found), whole(expected), rtol=0, atol=1e-11)
 
 
-def assert_same_on_all_ranks(tensors):
+def assert_same_on_all_ranks(tensors, group=None):
     mine = torch.cat([whole(tensor).flatten().double() for tensor in tensors])
     first = mine.clone()
-    dist.broadcast(first, 0)
+    dist.broadcast(first, group=group, group_src=0)
     assert torch.equal(mine, first)
 
 

@@ -1,11 +1,13 @@
 """Every layout, view and option gives the update that the formulas give."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import reference
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -60,10 +62,10 @@ VARIANTS = [
 ]
 
 
-def check_against_formulas(places, **settings):
+def check_against_formulas(places, variants=VARIANTS, groups_of_ranks=(None,), **settings):
     """Steps every view under every (mesh, placements), once for each variant of the options."""
     cases = list(itertools.product(VIEWS, places))
-    for variant in VARIANTS:
+    for variant in variants:
         groups, references = [], []
         for seed, ((shape, view), place) in enumerate(cases):
             weight = noise(shape, seed)
@@ -79,11 +81,11 @@ def check_against_formulas(places, **settings):
         for p, formulas in zip(params, references, strict=True):
             assert_to_rounding(p, formulas.weight)
             assert_to_rounding(optimizer.state[p]["momentum_buffer"], formulas.momentum)
-        if "normuon_beta2" in variant:
-            assert_same_on_all_ranks(optimizer.state[p]["row_second_moment"] for p in params)
-        if variant.get("lr_scale") == "graft_adamw":
-            assert_same_on_all_ranks(optimizer.state[p]["graft_statistics"] for p in params)
-        assert_same_on_all_ranks(params)
+        names = ["row_second_moment"] * ("normuon_beta2" in variant)
+        names += ["graft_statistics"] * (variant.get("lr_scale") == "graft_adamw")
+        state = [optimizer.state[p][name] for p in params for name in names]
+        for group in groups_of_ranks:
+            assert_same_on_all_ranks(params + state, group)
 
 
 @on_ranks(2, 3, 4)
@@ -107,6 +109,16 @@ def every_view_on_a_grid_of_ranks():
         [_StridedShard(0, split_factor=2), Shard(0)],
     ]
     check_against_formulas([(grid, each) for each in placements] + [(grid["outer"], [Shard(1)])])
+
+
+@on_ranks(5)
+def a_grid_within_the_job_needs_no_new_process_group():
+    grid = DeviceMesh("cpu", [[1, 2], [3, 4]])
+    if grid.get_coordinate() is not None:
+        with mock.patch.object(dist, "new_group", side_effect=AssertionError):
+            places = [(grid, [Shard(0), Shard(1)])]
+            check_against_formulas(places, [VARIANTS[0], VARIANTS[4]], grid.get_all_groups())
+    dist.barrier(dist.new_group())
 
 
 @on_ranks(2, 3)
@@ -204,7 +216,7 @@ def collectives_grow_with_rounds_and_not_with_parameters():
         assert collectives_of_a_step(shapes, rows) == {"allreduce": 1, "alltoall_base": 2}
         assert collectives_of_a_step(shapes, process_group=world) == {
             "allreduce": 1,
-            "alltoall_base": 1,
+            "broadcast": 2,
         }
         assert collectives_of_a_step(shapes) == {}
         grafted = collectives_of_a_step(shapes, rows, lr_scale="graft_adamw")

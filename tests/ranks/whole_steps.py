@@ -54,7 +54,7 @@ def a_fault_at_any_stage_of_one_rank_stops_all():
                 with fault_at(stage, fault) if is_last_rank() else nullcontext():
                     fails_everywhere(params, optimizer, error)
         with (
-            mock.patch.object(Exchange, "_update", out_of_memory)
+            mock.patch.object(Exchange, "_apply", out_of_memory)
             if is_last_rank()
             else nullcontext()
         ):
@@ -92,7 +92,8 @@ def a_signal_during_a_long_wait_for_the_others_stops_all():
 @on_ranks(2, 5)
 def a_connection_that_is_lost_after_all_have_agreed_asks_for_a_checkpoint():
     for _, optimizer in started():
-        lost = mock.patch.object(dist, "all_to_all_single", side_effect=RuntimeError("closed"))
+        closed = mock.Mock(side_effect=RuntimeError("closed"))
+        lost = mock.patch.multiple(dist, all_to_all_single=closed, broadcast=closed)
         with lost, pytest.raises(IncompleteStepError, match="reload a checkpoint"):
             optimizer.step()
 

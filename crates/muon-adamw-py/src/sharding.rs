@@ -41,7 +41,7 @@ pub struct PyBlock {
     within: Py<PyTuple>,
 }
 
-/// A task as one rank sees it: with all blocks if it is the owner, and else with its own.
+/// A task as one rank sees it: with all blocks if it is the owner of shards, and else with its own.
 #[pyclass(frozen, get_all, name = "Task", module = "muon_adamw._core")]
 pub struct PyTask {
     parameter: usize,
@@ -68,9 +68,14 @@ pub struct PyPlan {
 #[pymethods]
 impl PyPlan {
     #[new]
-    fn new(given: Vec<(Py<PyOptions>, Py<PySharding>)>, state: &str) -> PyResult<Self> {
+    #[pyo3(signature = (given, state, offloaded = false))]
+    fn new(
+        given: Vec<(Py<PyOptions>, Py<PySharding>)>,
+        state: &str,
+        offloaded: bool,
+    ) -> PyResult<Self> {
         let parameters = given.iter().map(|it| (&it.0.get().0, &it.1.get().0)).collect_vec();
-        let plan = Plan::new(&parameters, dtype(state)?).map_err(exception)?;
+        let plan = Plan::new(&parameters, dtype(state)?, offloaded).map_err(exception)?;
         let traffic = plan.traffic(&parameters);
         Ok(Self { plan, traffic, shardings: given.into_iter().map(|pair| pair.1).collect() })
     }
@@ -88,6 +93,17 @@ impl PyPlan {
     #[getter]
     fn round_count(&self) -> usize {
         self.plan.rounds.len()
+    }
+
+    #[getter]
+    fn room(&self) -> (usize, usize) {
+        (self.plan.room.owned, self.plan.room.held)
+    }
+
+    fn message_sizes(&self, round: usize, pairs: Vec<(usize, usize)>) -> Option<Vec<usize>> {
+        let messages = self.plan.messages(round);
+        let sizes = pairs.iter().map(|pair| messages.get(pair).copied().unwrap_or(0));
+        (!messages.is_empty()).then(|| sizes.collect())
     }
 
     fn local_tasks(&self, py: Python<'_>, rank: usize) -> PyResult<Vec<PyTask>> {
@@ -112,7 +128,8 @@ impl PyPlan {
             PyTuple::new(py, ranges.iter().map(|range| slice(py, range))).map(Bound::unbind)
         };
         let mut blocks = Vec::new();
-        for &(holder, _) in task.holders.iter().filter(|holder| owner == rank || holder.0 == rank) {
+        let assembles = owner == rank && !sharding.is_replicated;
+        for &(holder, _) in task.holders.iter().filter(|holder| assembles || holder.0 == rank) {
             for Block { local, within } in sharding.blocks(holder, task.axis, &task.range) {
                 let shape = PyTuple::new(py, local.iter().map(Range::len))?.unbind();
                 let (local, within) = (index(&local)?, index(&within)?);

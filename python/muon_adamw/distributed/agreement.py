@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -13,18 +12,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .. import _core
-from .._dtensors import is_dtensor
-from .._groups import ROUTES_KEY, Group, group_label, parameter_label, read_options, step_counter
-from .._messages import first_few
-from ..step.nonfinite import Place, Scan
+from .. import compat
+from .._groups import Group, step_counter
+from ..step.nonfinite import Scan
 from ..step.ranks import Ranks, Vote
 from ..step.signals import DeferredSignals
 from .context import DistributedContext, has_dtensors
+from .description import differences
 from .shardings import usable_device
 
 _HOST = torch.device("cpu")
-_OPTIONS = [name for name, _ in _core.Options.defaults()]
 # Clipping may round differently on each replica. Gradients of different data differ by far more.
 _GRADIENT_TOLERANCE = 1e-4
 _LONG_WAIT_SECONDS = 0.5
@@ -54,8 +51,7 @@ class Agreement(Ranks):
         self._channels = context.channels(groups)
         self._has_failed = False
         """Whether all ranks know that no step will be taken."""
-        self._facts: dict[Place | str, object] = {"on_nonfinite": on_nonfinite}
-        self._facts["the number of groups"] = len(groups)
+        self._on_nonfinite, self._digest = on_nonfinite, 0
 
     @contextmanager
     def raising_together(self, signals: DeferredSignals) -> Iterator[None]:
@@ -73,24 +69,19 @@ class Agreement(Ranks):
     def describe_step(self) -> None:
         """Notes all that has to be equal on the ranks."""
         has_stepped = step_counter(self._groups, "steps_taken") > 0
-        self._facts["the run"] = "under way or loaded" if has_stepped else "at its start"
-        for index, group in enumerate(self._groups):
-            members = enumerate(group["params"])
-            if shared := [(at, p) for at, p in members if self._context.is_shared(p)]:
-                options, label = read_options(index, group), group_label(index, group)
-                self._facts |= {f"{label}, {n}": str(getattr(options, n)) for n in _OPTIONS}
-                self._facts[f"{label}, the routing"] = json.dumps(group.get(ROUTES_KEY))
-                self._facts |= {(index, at): _describe(p) for at, p in shared}
+        run = "under way or loaded" if has_stepped else "at its start"
+        settings: dict[str, object] = {"on_nonfinite": self._on_nonfinite, "the run": run}
+        are_replicas = self._context.process_group is not None
+        self._digest = self._context.description.update(self._groups, settings, are_replicas)
 
     def agree(self, vote: Vote, scan: Scan, signals: DeferredSignals) -> Vote:
-        digest = int.from_bytes(hashlib.sha256(repr(self._facts).encode()).digest()[:6], "big")
         ballot = _Ballot(
-            measures=vote.measures, is_idle=vote.is_idle, digest=digest, arrival=time.time()
+            measures=vote.measures, is_idle=vote.is_idle, digest=self._digest, arrival=time.time()
         )
         most, least = self._count(ballot, scan)
         if most.digest != least.digest:
-            facts = {self._label(key): fact for key, fact in self._facts.items()}
-            raise self._mismatch(_differences(self._collect([(dist.get_rank(), facts)])))
+            facts = self._context.description.facts(self._groups)
+            raise self._mismatch(differences(self._collect([(dist.get_rank(), facts)])))
         if most.has_nonfinite:
             return vote._replace(nonfinite=sorted(set(map(tuple, self._collect(scan.read())))))
         differ = most.checksum - least.checksum > _GRADIENT_TOLERANCE * most.checksum
@@ -110,11 +101,6 @@ class Agreement(Ranks):
         measures = bool(most.measures and not most.is_idle)  # An idle rank would not join the sum.
         return vote._replace(measures=measures, needs_measuring_again=measures > least.measures)
 
-    def _label(self, key: Place | str) -> str:
-        return (
-            key if isinstance(key, str) else parameter_label(key[0], self._groups[key[0]], key[1])
-        )
-
     def _mismatch(self, message: str) -> RankMismatchError:
         self._has_failed = True
         return RankMismatchError(message)
@@ -129,8 +115,7 @@ class Agreement(Ranks):
     def _reduce(self, ballot: _Ballot, scan: Scan | None = None) -> tuple[_Ballot, _Ballot]:
         """Each value's maximum and minimum over the ranks. The host waits once, for the result."""
         devices = [self._device(group) for group in self._channels] or [_HOST]
-        values = torch.tensor(ballot, dtype=torch.float64, device=_HOST)
-        values = values.to(devices[0], non_blocking=True)
+        values = compat.numbers_on(devices[0], ballot)
         if scan:
             values[:2] = scan.summary(devices[0])
         both = torch.stack([values, -values])
@@ -158,29 +143,3 @@ class Agreement(Ranks):
     def _device(self, group: dist.ProcessGroup) -> torch.device:
         params = (p for each in self._groups for p in each["params"])
         return usable_device(group, chain([_HOST], (p.device for p in params)))
-
-
-def _describe(parameter: torch.Tensor) -> str:
-    text = f"{parameter.dtype} of shape {tuple(parameter.shape)} on {parameter.device.type}"
-    if is_dtensor(parameter):
-        text += f" as {parameter.placements} over {parameter.device_mesh.shape}"
-    if (grad := parameter.grad) is None:
-        return f"{text}, without a gradient"
-    return f"{text}, with a gradient" + (f" as {grad.placements}" if is_dtensor(grad) else "")
-
-
-def _differences(ranks: list[tuple[int, dict[str, object]]]) -> str:
-    first, ours = ranks[0]
-    second, theirs = next(((r, f) for r, f in ranks if [*f.items()] != [*ours.items()]), ranks[0])
-    lines = [
-        f"{key}: {ours.get(key, 'absent')} on rank {first}, but {theirs.get(key, 'absent')} on "
-        f"rank {second}"
-        for key in ours | theirs
-        if ours.get(key) != theirs.get(key)
-    ] or [f"ranks {first} and {second} list their parameters in different orders"]
-    return (
-        "the ranks differ, and no step was taken:\n- "
-        + first_few(lines, len(lines), "\n- ")
-        + "\nBuild, load and schedule the optimizer alike on all ranks, and give a parameter a "
-        "gradient on all or on none (zeros will do)"
-    )

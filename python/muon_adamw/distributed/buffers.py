@@ -1,61 +1,97 @@
 """The scratch memory of an exchange, and where each block lies in it."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .schedule import Message, Piece, Round, Schedule
-
 _ALIGNMENT = 256
 
-
-class Buffers(NamedTuple):
-    """Flat memory for the directions or the updates of one round."""
-
-    owned: Tensor
-    sent: Tensor
-    received: Tensor
+Shape = tuple[int, ...]
 
 
-class Scratch:
-    """The buffers of the two rounds in flight. The core's planner counts on there being eleven."""
+@dataclass(eq=False)
+class Buffer:
+    """A flat region of the scratch memory. It grows to hold the slots that are made in it."""
 
-    def __init__(
-        self, schedule: Schedule, state: torch.dtype, update: torch.dtype, sends_directions: bool
-    ) -> None:
-        owned, sent, received = schedule.most_owned, schedule.most_sent, schedule.most_received
-        directions = [owned, sent, received] if sends_directions else [owned, 0, 0]
-        in_flight = [(n, state) for n in directions] + [(sent, update), (received, update)]
-        # Updates leave the owner's buffer as soon as they are made, so one of those is enough.
-        regions = [(owned, update), *in_flight * min(2, len(schedule.rounds))]
-        self._dtypes = [dtype for _, dtype in regions]
-        self._sizes = [math.ceil(n * t.itemsize / _ALIGNMENT) * _ALIGNMENT for n, t in regions]
-        self.bytes = sum(self._sizes)
+    dtype: torch.dtype
+    elements: int = 0
+    start: int = 0
+    """In elements, once `lay_out` has placed it."""
 
-    def carve(self, memory: Tensor, index: int) -> tuple[Buffers, Buffers]:
-        """The buffers for the directions and for the updates of the round with this index."""
-        parts = zip(memory[: self.bytes].split(self._sizes), self._dtypes, strict=True)
-        computed, *others = (part.view(dtype) for part, dtype in parts)
-        others = others[5:] if index % 2 else others[:5]
-        return Buffers(*others[:3]), Buffers(computed, *others[3:])
+    def slot(self, offset: int, shape: Shape) -> Slot:
+        self.elements = max(self.elements, offset + math.prod(shape))
+        return Slot(self, shape, _dense_strides(shape), offset)
+
+    def end_to_end(self, shapes: Iterable[Shape], offset: int = 0) -> list[Slot]:
+        slots = []
+        for shape in shapes:
+            slots.append(self.slot(offset, shape))
+            offset += math.prod(shape)
+        return slots
 
 
-def packed(message: Message, flat: Tensor) -> list[Tensor]:
-    """Where the blocks of a message lie in its buffer."""
-    return _end_to_end(flat, [block.shape for _, block in message.pieces])
+class Slot(NamedTuple):
+    """A view of a buffer that has no memory yet."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        pairs = zip(self.shape, self.strides, _dense_strides(self.shape), strict=True)
+        return all(size == 1 or ours == dense for size, ours, dense in pairs)
+
+    def cut(self, ranges: tuple[slice, ...]) -> Slot:
+        offset = sum(each.start * stride for each, stride in zip(ranges, self.strides, strict=True))
+        shape = tuple(each.stop - each.start for each in ranges)
+        return Slot(self.buffer, shape, self.strides, self.offset + offset)
 
 
-def within(each: Round, buffers: Buffers, pieces: list[Piece]) -> list[Tensor]:
-    """Where blocks lie in this rank's assembled tasks."""
-    wholes = _end_to_end(buffers.owned, [task.shape for task in each.owned])
-    by_task = dict(zip(each.owned, wholes, strict=True))
-    return [by_task[task][block.within] for task, block in pieces]
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _end_to_end(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-    sizes = [math.prod(shape) for shape in shapes]
-    parts = flat[: sum(sizes)].split(sizes) if sizes else ()
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+def lay_out(buffers: Iterable[Buffer]) -> int:
+    """Places the buffers one after another, and returns the bytes that they take."""
+    size = 0
+    for buffer in buffers:
+        buffer.start = size // buffer.dtype.itemsize
+        size += math.ceil(buffer.elements * buffer.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+    return size
+
+
+def views(memory: Tensor, slots: list[Slot]) -> list[Tensor]:
+    """Slots of one buffer, in these bytes."""
+    if not slots:
+        return []
+    view, start = memory.view(slots[0].buffer.dtype).as_strided, slots[0].buffer.start
+    return [view(shape, strides, start + offset) for _, shape, strides, offset in slots]
+
+
+def coalesce(pairs: Iterable[tuple[Slot, Slot]]) -> list[tuple[Slot, Slot]]:
+    """Joins the copies whose targets and sources both follow each other in memory."""
+
+    def follows(first: Slot, second: Slot) -> bool:
+        return first.offset + first.elements == second.offset and first.is_dense and second.is_dense
+
+    joined: list[tuple[Slot, Slot]] = []
+    for pair in pairs:
+        if joined and all(map(follows, joined[-1], pair)):
+            shape = (joined[-1][0].elements + pair[0].elements,)
+            target, source = (slot.buffer.slot(slot.offset, shape) for slot in joined[-1])
+            joined[-1] = target, source
+        elif pair[0].elements:
+            joined.append(pair)
+    return joined

@@ -13,9 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import compat
 from .._dtensors import is_dtensor
 from .._groups import Group
-from .shardings import Sharding, Shardings, ranks_of
+from .description import Description
+from .shardings import Shardings, ranks_of
 
 if TYPE_CHECKING:
+    from .mean_squares import MeanSquares
     from .schedule import Schedule
 
 
@@ -45,8 +47,11 @@ class DistributedContext:
             )
         self.process_group = process_group
         self._wrapper = wrapper
-        self.schedules: dict[object, Schedule] = {}
-        self._shardings = Shardings(process_group)
+        self.sharding = Shardings(process_group)
+        self.planned: dict[object, tuple[Schedule, MeanSquares]] = {}
+        self.checked: list[object] = []
+        """The layouts of the buckets that passed their checks in the last step."""
+        self.description = Description()
         self._host_memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @classmethod
@@ -72,20 +77,10 @@ class DistributedContext:
             return False  # Under join(), ranks that have run out of data no longer step.
         return is_running() and (self.process_group is not None or has_dtensors(groups))
 
-    def is_shared(self, parameter: Tensor) -> bool:
-        """Whether other ranks have this parameter too, as far as the optimizer was told."""
-        return self.process_group is not None or is_dtensor(parameter)
-
-    def sharding(self, parameter: Tensor) -> Sharding | None:
-        """None if this rank steps the parameter alone."""
-        if is_dtensor(parameter):
-            return self._shardings.of_dtensor(parameter)
-        return self._shardings.of_plain(parameter)
-
     def channels(self, groups: list[Group]) -> list[dist.ProcessGroup]:
         """Groups through which, one after another, news reaches all ranks that share anything."""
         params = (p for group in groups for p in group["params"])
-        meshes = dict.fromkeys(p.device_mesh for p in params if is_dtensor(p))
+        meshes = {id(mesh := p.device_mesh): mesh for p in params if is_dtensor(p)}.values()
         if dist.group.WORLD and any(mesh.size() == dist.get_world_size() for mesh in meshes):
             return [dist.group.WORLD]
         found = [] if self.process_group is None else [self.process_group]

@@ -1,11 +1,9 @@
-"""Sends directions to their owners and updates back, one round behind the other."""
+"""Sends directions to their owners and updates back, as the schedule says."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 
 import torch
 import torch.distributed as dist
@@ -13,15 +11,27 @@ from torch import Tensor
 
 from .. import _core, compat
 from .._bucket import Bucket
-from .._state import State
 from .._tensors import NAMES
 from ..backends import Backends
 from ..backends.protocol import Backend, Operation
 from ..backends.pytorch import SHAPING_OPTIONS
-from .buffers import Buffers, Scratch, packed, within
+from .blocks import blocks_of, parts_of
+from .buffers import Buffer, Slot, views
 from .context import DistributedContext
-from .matrix_state import MatrixState, parts_of
-from .schedule import Message, Piece, Round, Schedule
+from .instructions import (
+    Accumulate,
+    AllToAll,
+    Apply,
+    Broadcast,
+    Copy,
+    Instruction,
+    Orthogonalize,
+    Piece,
+    Wait,
+)
+from .matrix_state import MatrixState
+from .mean_squares import MeanSquares
+from .schedule import Schedule
 from .shardings import RankGroup
 
 
@@ -37,145 +47,119 @@ class Exchange:
     ) -> None:
         self._ranks, state = ranks, buckets[0].state_dtype
         self.device = ranks.device(buckets[0].device)
+        self._is_offloaded = self.device != buckets[0].device
         self._members = [(bucket, at) for bucket in buckets for at in range(len(bucket.params))]
-        shardings = [context.sharding(bucket.originals[at]) for bucket, at in self._members]
+        shardings = [context.sharding(p) for bucket in buckets for p in bucket.originals]
         kinds = [kind for kind, bucket in enumerate(buckets) for _ in bucket.params]
         options = [getattr(b.options, name) for b in buckets for name in SHAPING_OPTIONS]
-        self.key = (state, repr(options), *kinds, *shardings)
-        if (schedule := context.schedules.get(self.key)) is None:
+        self.key = (state, buckets[0].device, self.device, repr(options), *kinds, *shardings)
+        if (planned := context.planned.get(self.key)) is None:
             pairs = zip(self._members, shardings, strict=True)
             given = [(bucket.options, each.shards) for (bucket, _), each in pairs if each]
-            schedule = Schedule(_core.Plan(given, NAMES[state]), ranks.rank, kinds)
-        self.schedule = schedule
-        self.scratch = Scratch(schedule, state, update_dtype, not ranks.are_replicas)
-        self._requests: dict[object, dist.Work | None] = {}
+            stays = any(bucket.options.ns_backend == "native" for bucket in buckets)
+            plan = _core.Plan(given, NAMES[state], self._is_offloaded and not stays)
+            schedule = Schedule(plan, ranks, kinds, state, update_dtype)
+            planned = schedule, MeanSquares(self._members, schedule.instructions)
+        self.schedule, self._mean_squares = self.planned = planned
+        self.bytes = {self.device: self.schedule.bytes}
+        """The scratch memory that it needs."""
+        if self._is_offloaded:
+            self.bytes[buckets[0].device] = self.schedule.largest_batch_bytes
+        self._requests: dict[int, dist.Work | None] = {}
 
     def local_buckets(self) -> Iterator[Bucket]:
-        """The heads and experts that this rank holds whole, which it steps like any matrix."""
-        pieces = [Piece(task, task.blocks[0]) for task in self.schedule.local]
-        for members in self._alike(pieces, "count"):
-            tasks = [pieces[at].task for at in members]
-            blocks = self._blocks([pieces[at] for at in members])
+        kinds: dict[object, list[_core.Task]] = defaultdict(list)
+        for task in self.schedule.local:
+            kinds[self._members[task.parameter][0], task.count].append(task)
+        for tasks in kinds.values():
+            blocks = blocks_of(self._members, [Piece(task, task.blocks[0]) for task in tasks])
             for state, task in zip(blocks.states, tasks, strict=True):
                 bucket, at = self._members[task.parameter]
                 parts = parts_of(bucket, task).items()
                 state.update({name: bucket.states[at][name][part] for name, part in parts})
             yield replace(blocks, options=_core.task_options(blocks.options, tasks[0].count))
 
-    def prepare(self, memory: Tensor, backends: Backends, measure: bool) -> list[Operation]:
-        """While a rank computes one round, the next arrives and the one before leaves."""
-        self._backends, self._measure = backends, measure
-        self._matrix_state = MatrixState(self._members, self._ranks)
-        rounds = [
-            (each, *self.scratch.carve(memory, index))
-            for index, each in enumerate(self.schedule.rounds)
-        ]
-        held = [piece for each in self.schedule.rounds for piece in each.kept]
-        if not self._ranks.are_replicas:
-            held += [piece for each in self.schedule.rounds for piece in each.sent.pieces]
-        operations = self._matrix_state.measure_gradients(held)
-        for turn in range(len(rounds) + 2):
-            if turn < len(rounds):
-                operations += self._send_directions(*rounds[turn][:2])
-            if 0 <= turn - 1 < len(rounds):
-                operations += self._orthogonalize(*rounds[turn - 1])
-            if turn >= 2:
-                each, _, updates = rounds[turn - 2]
-                operations.append(self._wait(each.sent))
-                operations += self._update(each.sent.pieces, packed(each.sent, updates.sent))
+    def prepare(
+        self, memory: dict[torch.device, Tensor], backends: Backends, measure: bool
+    ) -> list[Operation]:
+        self._memory, self._backends, self._measure = memory, backends, measure
+        self._matrix_state = MatrixState(self._members, self._ranks, self._mean_squares)
+        operations = self._matrix_state.sum_mean_squares()
+        for instruction in self.schedule.instructions:
+            operations += self._prepare(instruction)
         return operations + self._matrix_state.share(self.schedule.local)
 
-    def _send_directions(self, each: Round, directions: Buffers) -> Iterator[Operation]:
-        if self._ranks.are_replicas:
-            yield from self._momentum(each.sent.pieces, None)
-        else:
-            yield from self._momentum(each.sent.pieces, packed(each.sent, directions.sent))
-            yield self._all_to_all(each.sent, directions.sent, each.received, directions.received)
-        yield from self._momentum(each.kept, within(each, directions, each.kept))
+    def _prepare(self, instruction: Instruction) -> list[Operation]:
+        match instruction:
+            case Accumulate(pieces, slots):
+                return self._accumulate(blocks_of(self._members, pieces), slots)
+            case Orthogonalize(tasks, directions, updates):
+                return [self._orthogonalize(tasks, self._view(directions), self._view(updates))]
+            case Apply(pieces, slots):
+                return self._apply(blocks_of(self._members, pieces), slots)
+            case Copy(pairs):
+                return [_copy(*(self._views([pair[at] for pair in pairs]) for at in range(2)))]
+            case AllToAll(axis, target, source, target_sizes, source_sizes):
+                given = self._view(target), self._view(source), target_sizes, source_sizes
+                return [self._start(instruction, axis, partial(dist.all_to_all_single, *given))]
+            case Broadcast(owner, updates):
+                send = partial(dist.broadcast, self._view(updates), self._ranks.ranks[owner])
+                return [self._start(instruction, 0, send)]
+            case Wait():
+                return [Operation(partial(_wait, self._requests, instruction))]
+
+    def _accumulate(self, blocks: Bucket, slots: list[Slot] | None) -> list[Operation]:
+        backend = self._backend(blocks)
+        if slots is None or not self._is_offloaded:
+            return [backend.prepare_momentum(blocks, slots and self._views(slots))]
+        staged = self._staged(blocks, slots)
+        return [backend.prepare_momentum(blocks, staged), _copy(self._views(slots), staged)]
 
     def _orthogonalize(
-        self, each: Round, directions: Buffers, updates: Buffers
-    ) -> Iterator[Operation]:
-        pieces = each.received.pieces
-        if not self._ranks.are_replicas:
-            yield self._wait(each.received)
-            yield _copy(
-                within(each, directions, pieces), packed(each.received, directions.received)
-            )
-        start = 0
-        for (bucket, shape, count), alike in groupby(each.owned, self._kind):
-            states: list[State] = list(map(self._matrix_state.take, alike))
-            place = slice(start, start := start + len(states) * math.prod(shape))
-            stacks = [buffers.owned[place].view(-1, *shape) for buffers in (directions, updates)]
-            options = _core.task_options(bucket.options, count)
-            backend = self._backends.choose(options, stacks[0])
-            yield backend.prepare_orthogonalize(options, stacks[0], stacks[1], states)
-        yield _copy(packed(each.received, updates.received), within(each, updates, pieces))
-        yield self._all_to_all(each.received, updates.received, each.sent, updates.sent)
-        yield from self._update(each.kept, within(each, updates, each.kept))
-
-    def _momentum(self, pieces: list[Piece], slots: list[Tensor] | None) -> Iterator[Operation]:
-        for members in self._alike(pieces, "shape"):
-            blocks = self._blocks([pieces[at] for at in members])
-            directions = slots and [slots[at] for at in members]
-            yield self._backend(blocks).prepare_momentum(blocks, directions)
-
-    def _update(self, pieces: list[Piece], slots: list[Tensor]) -> Iterator[Operation]:
-        for members in self._alike(pieces, "shape"):
-            blocks = self._blocks([pieces[at] for at in members])
-            updates = [slots[at] for at in members]
-            yield self._backend(blocks).prepare_update(blocks, updates, self._measure)
-
-    def _all_to_all(
-        self, outgoing: Message, source: Tensor, incoming: Message, target: Tensor
+        self, tasks: list[_core.Task], directions: Tensor, updates: Tensor
     ) -> Operation:
-        buffers = target[: sum(incoming.sizes)], source[: sum(outgoing.sizes)]
-        requests, ranks = self._requests, self._ranks
+        options = _core.task_options(self._members[tasks[0].parameter][0].options, tasks[0].count)
+        backend, states = self._backends.choose(options, directions), self._matrix_state.take(tasks)
+        return backend.prepare_orthogonalize(options, directions, updates, states)
+
+    def _apply(self, blocks: Bucket, slots: list[Slot]) -> list[Operation]:
+        backend, updates = self._backend(blocks), self._views(slots)
+        if not self._is_offloaded:
+            return [backend.prepare_update(blocks, updates, self._measure)]
+        staged = self._staged(blocks, slots)
+        return [_copy(staged, updates), backend.prepare_update(blocks, staged, self._measure)]
+
+    def _start(
+        self, instruction: Instruction, axis: int, collective: Callable[..., dist.Work | None]
+    ) -> Operation:
+        requests, group = self._requests, self._ranks.axes[axis].group
 
         def run() -> None:
-            sizes = incoming.sizes, outgoing.sizes
-            requests[id(incoming)] = dist.all_to_all_single(*buffers, *sizes, ranks.group, True)
-
-        return Operation(run)
-
-    def _wait(self, incoming: Message) -> Operation:
-        def run() -> None:
-            if request := self._requests.pop(id(incoming)):
-                request.wait()
+            requests[id(instruction)] = collective(group=group, async_op=True)
 
         return Operation(run)
 
     def _backend(self, blocks: Bucket) -> Backend:
-        """Under CPU offload the messages are on a device, which native code cannot reach."""
-        backend = self._backends.choose(blocks.options, blocks.params[0])
-        return backend if self.device.type == "cpu" else self._backends.torch
+        return self._backends.choose(blocks.options, blocks.params[0])
 
-    def _kind(self, task: _core.Task) -> tuple[Bucket, tuple[int, ...], int]:
-        return self._members[task.parameter][0], task.shape, task.count
+    def _views(self, slots: list[Slot]) -> list[Tensor]:
+        return views(self._memory[self.device], slots)
 
-    def _alike(self, pieces: list[Piece], by: str) -> Iterator[list[int]]:
-        """The indices of pieces of one bucket, with one block shape or one count of matrices."""
-        kinds: dict[object, list[int]] = defaultdict(list)
-        for at, (task, block) in enumerate(pieces):
-            bucket = self._members[task.parameter][0]
-            kinds[bucket, block.shape if by == "shape" else task.count].append(at)
-        return iter(kinds.values())
+    def _view(self, slot: Slot) -> Tensor:
+        return self._views([slot])[0]
 
-    def _blocks(self, pieces: list[Piece]) -> Bucket:
-        """Blocks of one bucket. Master weights take the parameters' place."""
-        bucket = self._members[pieces[0].task.parameter][0]
-        places = [(self._members[task.parameter][1], block.local) for task, block in pieces]
-        entries = [entry for entry in bucket.entries if entry.name != _core.MASTER]
-        names = [entry.name for entry in entries if entry.sharding == "like_parameter"]
-        return replace(
-            bucket,
-            entries=entries,
-            originals=[bucket.originals[at] for at, _ in places],
-            params=[bucket.weights[at][where] for at, where in places],
-            grads=[bucket.grads[at][where] for at, where in places],
-            states=[{n: bucket.states[at][n][where] for n in names} for at, where in places],
-        )
+    def _staged(self, blocks: Bucket, slots: list[Slot]) -> list[Tensor]:
+        """Places beside offloaded blocks. Each batch uses the same, because its copies block."""
+        staging = Buffer(slots[0].buffer.dtype)
+        return views(self._memory[blocks.device], staging.end_to_end(slot.shape for slot in slots))
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> Operation:
     return Operation(partial(compat.copy_all, targets, sources))
+
+
+def _wait(requests: dict[int, dist.Work | None], wait: Wait) -> None:
+    """On a GPU it is the stream that waits, and not the host."""
+    for collective in wait.collectives:
+        if request := requests.pop(id(collective)):
+            request.wait()

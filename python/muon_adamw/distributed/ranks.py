@@ -1,9 +1,9 @@
 """The parts of the step pipeline that differ when several ranks take a step."""
 
 from collections import defaultdict
+from itertools import zip_longest
 
 import torch
-import torch.distributed as dist
 
 from .. import _core
 from .._bucket import Bucket, UpdateNorms
@@ -21,17 +21,21 @@ from .shardings import RankGroup
 
 class ManyRanks(Agreement):
     def localize(self, buckets: list[Bucket], signals: DeferredSignals) -> list[Bucket]:
-        for bucket in buckets:
-            shards.check_placements(bucket)
+        layouts = list(map(shards.layout_of, buckets))
+        pairs = zip_longest(buckets, layouts, self._context.checked[: len(buckets)])
+        changed = [bucket for bucket, now, before in pairs if now is None or now != before]
+        for bucket in changed:
+            shards.check(bucket, self._context.sharding)
         self.describe_step()
-        if misplaced := shards.find_misplaced(buckets):
+        if misplaced := shards.find_misplaced(changed):
             # Redistributing is collective, so all ranks must get this far, and have room for it.
             for bucket, at in misplaced:
                 torch.empty(bucket.grads[at].shape, dtype=torch.float64, device=bucket.device)
             signals.defer()
             self.agree(Vote(False, False), Scan([]), signals)
             shards.place_gradients(misplaced)
-        return [part for bucket in buckets for part in shards.localize(bucket, self._context)]
+        self._context.checked = [] if misplaced else layouts
+        return [p for bucket in buckets for p in shards.localize(bucket, self._context.sharding)]
 
     def prepare(self, buckets: list[Bucket], backends: Backends, measure: bool) -> list[Operation]:
         alone: list[Bucket] = []
@@ -47,15 +51,16 @@ class ManyRanks(Agreement):
             Exchange(self._context, ranks, members, update)
             for (ranks, update, _), members in shared.items()
         ]
-        self._context.schedules = {each.key: each.schedule for each in exchanges}
+        self._context.planned = {each.key: each.planned for each in exchanges}
         sizes: dict[torch.device, int] = defaultdict(int)
         for exchange in exchanges:
             alone += exchange.local_buckets()
-            sizes[exchange.device] = max(sizes[exchange.device], exchange.scratch.bytes)
+            for device, size in exchange.bytes.items():
+                sizes[device] = max(sizes[device], size)
         memory = {device: self._context.memory(size, device) for device, size in sizes.items()}
         operations = super().prepare(alone, backends, measure)
         for exchange in exchanges:
-            operations += exchange.prepare(memory[exchange.device], backends, measure)
+            operations += exchange.prepare(memory, backends, measure)
         return operations
 
     def sum_norms(self, measured: list[UpdateNorms]) -> list[UpdateNorms]:
@@ -65,22 +70,18 @@ class ManyRanks(Agreement):
             sharding = None if parameter is None else self._context.sharding(parameter)
             return None if sharding is None or sharding.ranks.are_replicas else sharding.ranks
 
-        members = (p for group in self._groups for p in group["params"])
+        members = [p for group in self._groups for p in group["params"]]
         sides = [(index, name) for index in range(len(self._groups)) for name in ("muon", "adamw")]
-        sums = {  # In the same order on all ranks.
-            ranks: dict.fromkeys(sides, (0.0, 0.0))
-            for ranks in dict.fromkeys(map(sharing, members))
-        }
-        for side, member, change, weight in measured:
-            before = (totals := sums[sharing(member)])[side]
-            totals[side] = before[0] + float(change), before[1] + float(weight)
-        summed = []
-        for ranks, totals in sums.items():
-            rows = list(totals.values())
+        summed = [each for each in measured if sharing(each.member) is None]
+        # In the same order on all ranks.
+        for ranks, member in {sharing(p): p for p in members}.items():
             if ranks is not None:
-                device = ranks.device(torch.device("cpu"))
-                table = torch.tensor(rows, dtype=torch.float64, device=device)
-                dist.all_reduce(table, group=ranks.group)
-                rows = table.tolist()
-            summed += [UpdateNorms(side, None, *row) for side, row in zip(sides, rows, strict=True)]
+                device = ranks.device(member.device)
+                table = torch.zeros(len(sides), 2, dtype=torch.float64, device=device)
+                totals = {side: row.unbind() for side, row in zip(sides, table, strict=True)}
+                for each in (each for each in measured if sharing(each.member) is ranks):
+                    for total, term in zip(totals[each.side], each[2:], strict=True):
+                        total += term
+                ranks.sum_(table)
+                summed += [UpdateNorms(side, None, *row) for side, row in totals.items()]
         return summed

@@ -3,51 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .. import _core, compat
+from .._dtensors import is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_MOST_SPECS = 1 << 16
 
-@dataclass(frozen=True)
+
+class Axis(NamedTuple):
+    """This rank's process group along one axis of a mesh."""
+
+    group: dist.ProcessGroup
+    order: tuple[int, ...]
+    """The rank within that group of each place on the axis."""
+
+
+@dataclass(frozen=True, eq=False)
 class RankGroup:
     """The ranks that hold the shards of a parameter, or its replicas."""
 
     ranks: tuple[int, ...]
-    """Global ranks, in the order of the process group."""
+    """Global ranks, in row-major order over the axes."""
+    axes: tuple[Axis, ...]
+    """Only groups that exist already. There is none if this rank is alone."""
     are_replicas: bool
     device_type: str | None
     """Where they compute, if that need not be where the parameter is stored."""
-    template: dist.ProcessGroup = field(compare=False)
-    """A group with the right back end, and usually these very ranks."""
 
     @cached_property
     def rank(self) -> int:
         return self.ranks.index(dist.get_rank())
 
-    @cached_property
-    def group(self) -> dist.ProcessGroup:
-        """May make a group, and so wait for its ranks."""
-        backend = dist.get_backend_config(self.template)
-        for known in (self.template, dist.group.WORLD):
-            if known and (ranks_of(known), dist.get_backend_config(known)) == (self.ranks, backend):
-                return known
-        made = dist.new_group(list(self.ranks), backend=backend, use_local_synchronization=True)
-        return cast("dist.ProcessGroup", made)
-
     def device(self, stored_on: torch.device) -> torch.device:
         """Where their messages lie. Under CPU offload, that is the accelerator."""
         is_there = self.device_type in (None, stored_on.type)
         device = stored_on if is_there else _current_device(f"{self.device_type}")
-        return usable_device(self.template, [device])
+        return usable_device(self.axes[0].group, [device]) if self.axes else device
+
+    def sum_(self, tensor: Tensor) -> None:
+        for axis in self.axes:
+            dist.all_reduce(tensor, group=axis.group)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +61,10 @@ class Sharding:
 
     ranks: RankGroup
     shards: _core.Sharding
+
+    @cached_property
+    def local_shape(self) -> torch.Size:
+        return torch.Size(self.shards.local_shape(self.ranks.rank))
 
 
 def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
@@ -78,22 +87,34 @@ class Shardings:
 
     def __init__(self, replicas: dist.ProcessGroup | None) -> None:
         self._replicas = replicas
-        self._rank_groups: dict[RankGroup, RankGroup] = {}
+        self._rank_groups: dict[object, RankGroup] = {}
         self._known: dict[object, Sharding | None] = {}
+        self._by_spec: dict[tuple[int, bool], tuple[object, Sharding | None]] = {}
+        """Comparing meshes is slow. The spec is kept, so that its id stays its own."""
 
-    def of_plain(self, parameter: Tensor) -> Sharding | None:
-        if self._replicas is None or self._replicas.size() == 1:
-            return None
+    def __call__(self, parameter: Tensor) -> Sharding | None:
+        """None if this rank steps the parameter alone, and where it is stored."""
+        if not is_dtensor(parameter):
+            return self._of_plain(parameter)
+        spec = compat.dtensor_spec(parameter)
+        if (found := self._by_spec.get(key := (id(spec), parameter.is_cpu))) is None:
+            if len(self._by_spec) > _MOST_SPECS:
+                self._by_spec.clear()
+            found = self._by_spec[key] = spec, self._of_dtensor(parameter)
+        return found[1]
+
+    def _of_plain(self, parameter: Tensor) -> Sharding | None:
         if (shape := parameter.shape) not in self._known:
-            group = RankGroup(ranks_of(self._replicas), True, None, self._replicas)
-            self._known[shape] = self._sharding(group, shape, [], [0] * len(group.ranks))
+            self._known[shape] = None
+            if self._replicas is not None and (size := self._replicas.size()) > 1:
+                axes = (Axis(self._replicas, tuple(range(size))),)
+                group = RankGroup(ranks_of(self._replicas), axes, True, None)
+                self._known[shape] = self._sharding(group, shape, [])
         return self._known[shape]
 
-    def of_dtensor(self, parameter: DTensor) -> Sharding | None:
-        """None if this rank holds all of it."""
-        if (
-            key := (parameter.shape, parameter.device_mesh, parameter.placements)
-        ) not in self._known:
+    def _of_dtensor(self, parameter: DTensor) -> Sharding | None:
+        key = parameter.shape, parameter.device_mesh, parameter.placements, parameter.is_cpu
+        if key not in self._known:
             self._known[key] = self._from_mesh(parameter)
         return self._known[key]
 
@@ -109,25 +130,35 @@ class Shardings:
             for axis, placement in enumerate(given)
             if compat.is_shard_placement(placement) and mesh.size(axis) > 1
         }
-        if not placements:
+        is_offloaded = parameter.is_cpu and mesh.device_type != "cpu"
+        if not (placements or is_offloaded):
             return None
-        here = enumerate(mesh.get_coordinate() or ())
-        submesh = mesh.mesh[tuple(slice(None) if axis in placements else at for axis, at in here)]
-        indices = {rank: index for index, rank in enumerate(submesh.flatten().tolist())}
-        template = mesh.get_group(min(placements))
-        ranks = ranks_of(template) if len(placements) == 1 else tuple(sorted(indices))
-        group = RankGroup(ranks, False, mesh.device_type, template)
-        return self._sharding(
-            group, parameter.shape, [*placements.values()], [indices[r] for r in ranks]
+        here = mesh.get_coordinate() or ()
+
+        def along(*axes: int) -> list[int]:
+            places = tuple(slice(None) if axis in axes else at for axis, at in enumerate(here))
+            return mesh.mesh[places].flatten().tolist()
+
+        ranks = along(*placements)
+        lines = [(mesh.get_group(axis), along(axis)) for axis in placements]
+        if len(lines) > 1 and (world := _world_if_like(lines[0][0], len(ranks))):
+            lines = [(world, ranks)]
+        axes = tuple(
+            Axis(group, tuple(dist.get_group_rank(group, rank) for rank in line))
+            for group, line in lines
         )
+        group = RankGroup(tuple(ranks), axes, False, mesh.device_type)
+        return self._sharding(group, parameter.shape, [*placements.values()])
 
     def _sharding(
-        self,
-        group: RankGroup,
-        shape: torch.Size,
-        placements: list[tuple[int, int, int]],
-        indices: list[int],
+        self, group: RankGroup, shape: torch.Size, placements: list[tuple[int, int, int]]
     ) -> Sharding:
-        return Sharding(
-            self._rank_groups.setdefault(group, group), _core.Sharding(shape, placements, indices)
-        )
+        sizes = tuple(len(axis.order) for axis in group.axes)
+        group = self._rank_groups.setdefault((group.ranks, sizes, group.device_type), group)
+        return Sharding(group, _core.Sharding(shape, placements, range(len(group.ranks))))
+
+
+def _world_if_like(group: dist.ProcessGroup, size: int) -> dist.ProcessGroup | None:
+    """The default group, if it has this size and the same back ends."""
+    is_alike = dist.get_backend_config() == dist.get_backend_config(group)
+    return dist.group.WORLD if is_alike and size == dist.get_world_size() else None

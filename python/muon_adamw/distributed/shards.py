@@ -4,21 +4,51 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import compat
 from .._bucket import Bucket
 from .._dtensors import is_dtensor, local
+from .._groups import GEOMETRY_OPTIONS
 from ..step.validate import check_tensors
-from .context import DistributedContext
-from .shardings import Sharding
+from .shardings import Sharding, Shardings
+
+_KIND = attrgetter("shape", "dtype", "device")
 
 
-def check_placements(bucket: Bucket) -> None:
+def layout_of(bucket: Bucket) -> object:
+    """All that `check` looks at in a bucket of DTensors, and None for other buckets.
+
+    Those checks take far longer than comparing this with the last step's.
+    """
+    if not is_dtensor(bucket.params[0]):
+        return None
+    options = [getattr(bucket.options, name) for name in GEOMETRY_OPTIONS]
+    entries = [(entry.name, entry.dtype) for entry in bucket.entries]
+    layout: list[object] = [options, entries, torch.is_inference_mode_enabled()]
+    try:
+        for column in (bucket.params, bucket.grads, *map(bucket.state, bucket.state_names)):
+            if is_dtensor(column[0]):
+                layout.append(list(map(compat.dtensor_spec, column)))
+                column = compat.local_shards(column)
+            layout += list(map(_KIND, column)), list(map(Tensor.stride, column))
+    except (AttributeError, RuntimeError, TypeError):  # `check` will say what is wrong.
+        return None
+    return layout
+
+
+def check(bucket: Bucket, sharding_of: Shardings) -> None:
     """Checks that gradients and state lie on the meshes of their parameters."""
     check_tensors(bucket)
+    if not is_dtensor(bucket.params[0]):
+        columns = bucket.grads, *map(bucket.state, bucket.state_names)
+        if not any(map(is_dtensor, {type(t): t for each in columns for t in each}.values())):
+            return
     for at, (p, grad, state) in enumerate(
         zip(bucket.params, bucket.grads, bucket.states, strict=True)
     ):
@@ -33,6 +63,8 @@ def check_placements(bucket: Bucket) -> None:
                     f"{bucket.label(at)}: its {name} is not sharded as it is; after sharding a "
                     "model, call optimizer.load_state_dict(optimizer.state_dict())"
                 )
+        if (sharding := sharding_of(p)) and not sharding.ranks.are_replicas:
+            _check_shard(bucket, at, sharding)
 
 
 def _mesh(tensor: Tensor) -> object:
@@ -48,6 +80,7 @@ def find_misplaced(buckets: list[Bucket]) -> list[tuple[Bucket, int]]:
     return [
         (bucket, at)
         for bucket in buckets
+        if is_dtensor(bucket.params[0])
         for at, (p, grad) in enumerate(zip(bucket.params, bucket.grads, strict=True))
         if _placements(grad) != _placements(p)
     ]
@@ -81,21 +114,29 @@ def _sum_packed(grads: list[Any]) -> list[Tensor]:
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 
-def localize(bucket: Bucket, context: DistributedContext) -> Iterator[Bucket]:
+def localize(bucket: Bucket, sharding_of: Shardings) -> Iterator[Bucket]:
     """This rank's shards, apart for each group of ranks."""
+    if not is_dtensor(bucket.params[0]):
+        yield bucket
+        return
+    whole_columns = bucket.params, bucket.grads, *map(bucket.state, bucket.state_names)
+    params, grads, *columns = map(compat.local_shards, whole_columns)
+    rows = zip(*columns, strict=True)
+    states = [dict(zip(bucket.state_names, row, strict=True)) for row in rows]
     kinds: dict[object, list[int]] = defaultdict(list)
-    for at, parameter in enumerate(bucket.params):
-        sharding = context.sharding(parameter)
-        kinds[sharding and sharding.ranks, type(local(parameter))].append(at)
-        if sharding and not sharding.ranks.are_replicas:
-            _check_shard(bucket, at, sharding)
-    return (bucket.select(members, local) for members in kinds.values())
+    for at, sharding in enumerate(map(sharding_of, bucket.params)):
+        kinds[sharding and sharding.ranks, type(params[at])].append(at)
+    whole = {"originals": bucket.originals, "params": params, "grads": grads, "states": states}
+    for chosen in kinds.values():
+        part: dict[str, Any] = {key: [each[at] for at in chosen] for key, each in whole.items()}
+        yield replace(bucket, **part)
 
 
 def _check_shard(bucket: Bucket, at: int, sharding: Sharding) -> None:
-    expected = torch.Size(sharding.shards.local_shape(sharding.ranks.rank))
+    expected = sharding.local_shape
     sharded = [value for value in bucket.states[at].values() if is_dtensor(value)]
-    for tensor in (bucket.params[at], bucket.grads[at], *sharded):
+    p, grad = bucket.params[at], bucket.grads[at]
+    for tensor in (p, *sharded, *([grad] if _placements(grad) == _placements(p) else [])):
         found = local(tensor).shape
         if found != expected and found.numel() + expected.numel():
             raise ValueError(

@@ -57,7 +57,7 @@ class Scan:
             amax = amax.to(bucket.state_dtype)
             is_bad = amax.amax().le(_limit(bucket)).logical_not()
             rows[bucket.device].append(torch.stack([is_bad, amax.sum()]))
-        total = torch.tensor(host, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
+        total = compat.numbers_on(device, host)
         for each in rows.values():
             total += torch.stack(each).to(device).sum(0, dtype=torch.float64)
         return total

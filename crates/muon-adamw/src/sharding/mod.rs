@@ -1,13 +1,16 @@
 //! Shares Muon's work among the ranks of a group.
 //!
-//! Each matrix gets one task.owner* among the ranks that hold a part of it. Holders send their parts
+//! Each matrix gets one *owner* among the ranks that hold a part of it. Holders send their parts
 //! of the direction to the owner, and get their parts of the update back. That happens one
-//! *round* of matrices at a time. Every rank computes the same plan.
+//! *round* of matrices at a time. Replicas hold everything, so they only gather the updates. Every
+//! rank computes the same plan.
 
 mod shards;
 mod tasks;
 #[cfg(test)]
 mod tests;
+
+use std::collections::HashMap;
 
 pub use shards::{Block, Shard, Sharding};
 pub use tasks::Task;
@@ -20,6 +23,9 @@ use crate::{Error, Result};
 /// The buffers of a round's size that a rank has: directions sent, received and assembled, and
 /// updates sent and received, each for two rounds in flight; and the updates being computed.
 pub const BUFFERS: usize = 11;
+/// A replica has three of those buffers, and two for the updates of others, each of this fraction
+/// of the limit.
+const GATHER_FRACTION: usize = 4;
 /// Small matrices travel together in tasks of up to this fraction of a rank's share of the work.
 const COARSEST_SHARE: f64 = 1.0 / 32.0;
 
@@ -35,6 +41,8 @@ pub struct Plan {
     pub rounds: Vec<Vec<Task>>,
     /// The operations of each rank.
     pub loads: Vec<f64>,
+    /// The limits of a round.
+    pub room: Room,
 }
 
 /// The type in which updates travel, for state of type `state`. Directions travel unrounded,
@@ -47,9 +55,10 @@ pub fn update_dtype(options: &Options, state: Dtype) -> Dtype {
 impl Plan {
     /// Plans for parameters of one group of ranks, whose state is of type `state`.
     ///
-    /// The [`BUFFERS`] of a rank stay within the tightest of the parameters' batch limits, except
-    /// that a round always has room for one task per owner.
-    pub fn new(parameters: &[Parameter<'_>], state: Dtype) -> Result<Self> {
+    /// The [`BUFFERS`] of a rank stay within the tightest of the parameters' batch limits, unless a
+    /// single matrix is too large for that. If the parameters are `offloaded` from the device that
+    /// computes, tasks that lie on one rank need those buffers too, and so join the rounds.
+    pub fn new(parameters: &[Parameter<'_>], state: Dtype, offloaded: bool) -> Result<Self> {
         let ranks = parameters.first().map_or(0, |(_, sharding)| sharding.ranks());
         let mut tasks = Vec::new();
         for (index, (options, sharding)) in parameters.iter().enumerate() {
@@ -59,23 +68,43 @@ impl Plan {
             }
             tasks.extend(tasks::thinnest(index, options, sharding)?);
         }
+        let are_replicas = ranks > 1 && parameters[0].1.is_replicated;
         let limits = parameters.iter().map(|(options, _)| Limits::of(options));
-        let room = limits.reduce(Limits::tightest).map_or(Room::default(), |limits| Room {
-            tasks: limits.parameters,
-            elements: limits.bytes / BUFFERS / state.size(),
+        let room = limits.reduce(Limits::tightest).map_or(Room::default(), |limits| {
+            let owned = limits.bytes / BUFFERS / state.size();
+            let gathered =
+                limits.bytes / GATHER_FRACTION / update_dtype(parameters[0].0, state).size();
+            Room {
+                tasks: limits.parameters,
+                owned,
+                held: if are_replicas { gathered } else { owned },
+            }
         });
 
+        let stays = |task: &Task| task.is_local() && !offloaded;
         let share = tasks.iter().map(|task| task.cost).sum::<f64>() / ranks as f64;
         tasks.dedup_by(|next, task| {
             let is_small = task.cost + next.cost <= share * COARSEST_SHARE
-                && task.elements + next.elements <= room.elements;
-            (is_small || task.is_local()) && task.absorb(next)
+                && task.elements + next.elements <= room.owned;
+            (is_small || stays(task)) && task.absorb(next)
         });
-        let (mut local, shared): (Vec<Task>, _) = tasks.into_iter().partition(Task::is_local);
+        let (mut local, shared): (Vec<Task>, _) = tasks.into_iter().partition(stays);
         local.iter_mut().for_each(|task| task.owner = task.holders[0].0);
         let mut loads = loads(&local, ranks);
-        let rounds = fill_rounds(assign(shared, &mut loads), room, ranks);
-        Ok(Self { local, rounds, loads })
+        let idles_no_rank = are_replicas || shared.iter().any(|task| task.elements > room.owned);
+        let rounds = fill_rounds(assign(shared, &mut loads), room, ranks, idles_no_rank);
+        Ok(Self { local, rounds, loads, room })
+    }
+
+    /// By holder and owner, the elements that travel between two ranks in a round.
+    pub fn messages(&self, round: usize) -> HashMap<(usize, usize), usize> {
+        let mut messages = HashMap::new();
+        for task in &self.rounds[round] {
+            for &(holder, elements) in task.holders.iter().filter(|holder| holder.0 != task.owner) {
+                *messages.entry((holder, task.owner)).or_default() += elements;
+            }
+        }
+        messages
     }
 
     /// The operations on the longest path if all ranks waited for each other after every round.
@@ -136,29 +165,33 @@ fn scattered_turns(ranks: usize) -> Vec<usize> {
     turns
 }
 
-/// What one rank may own in a round. It may hold as many elements.
-#[derive(Clone, Copy, Debug, Default)]
-struct Room {
-    tasks: usize,
-    elements: usize,
+/// What one rank may have in a round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Room {
+    /// The tasks that it owns.
+    pub tasks: usize,
+    /// The elements of those.
+    pub owned: usize,
+    /// The elements that it holds of all tasks. Replicas gather a larger round in several parts.
+    pub held: usize,
 }
 
-fn fill_rounds(tasks: Vec<Task>, room: Room, ranks: usize) -> Vec<Vec<Task>> {
+/// With `idles_no_rank`, a round always takes an owner's first task.
+fn fill_rounds(tasks: Vec<Task>, room: Room, ranks: usize, idles_no_rank: bool) -> Vec<Vec<Task>> {
     let mut rounds = Vec::new();
     let mut round = Vec::new();
-    let (mut owned, mut held) = (vec![Room::default(); ranks], vec![0; ranks]);
+    let mut used = vec![Room::default(); ranks];
     for task @ Task { owner, .. } in tasks {
-        let fits = owned[owner].tasks < room.tasks
-            && owned[owner].elements + task.elements <= room.elements
-            && task.holders.iter().all(|&(rank, elements)| held[rank] + elements <= room.elements);
-        if !fits && owned[owner].tasks > 0 {
+        let fits = used[owner].tasks < room.tasks
+            && used[owner].owned + task.elements <= room.owned
+            && task.holders.iter().all(|&(rank, elements)| used[rank].held + elements <= room.held);
+        if !(fits || idles_no_rank && used[owner].tasks == 0) {
             rounds.push(std::mem::take(&mut round));
-            owned.fill(Room::default());
-            held.fill(0);
+            used.fill(Room::default());
         }
-        owned[owner].tasks += 1;
-        owned[owner].elements += task.elements;
-        task.holders.iter().for_each(|&(rank, elements)| held[rank] += elements);
+        used[owner].tasks += 1;
+        used[owner].owned += task.elements;
+        task.holders.iter().for_each(|&(rank, elements)| used[rank].held += elements);
         round.push(task);
     }
     rounds.extend((!round.is_empty()).then_some(round));

@@ -15,7 +15,7 @@ fn over(shape: &[usize], placements: &[Shard]) -> Sharding {
 
 fn plan(options: &Options, shardings: &[Sharding]) -> Plan {
     let parameters: Vec<_> = shardings.iter().map(|sharding| (options, sharding)).collect();
-    Plan::new(&parameters, Dtype::Float32).unwrap()
+    Plan::new(&parameters, Dtype::Float32, false).unwrap()
 }
 
 fn stack(view: &[usize]) -> Options {
@@ -79,6 +79,10 @@ proptest! {
         }
         prop_assert!(seen.iter().all(|&times| times == 1));
         for round in &plan.rounds {
+            for rank in (0..sharding.ranks()).filter(|_| rows * columns <= room) {
+                let held = round.iter().flat_map(|task| &task.holders).filter(|holder| holder.0 == rank);
+                prop_assert!(held.map(|holder| holder.1).sum::<usize>() <= room);
+            }
             for task in round {
                 prop_assert!(task.holders.iter().any(|holder| holder.0 == task.owner));
                 let sizes: Vec<usize> =

@@ -1,0 +1,88 @@
+"""Ranks on simulated GPUs, whose collectives take only what NCCL would."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from benchmarks.rank_counts import like_nccl
+from benchmarks.simulated_device import SimulatedCuda
+from muon_adamw import MuonAdamW, RankMismatchError
+
+from .common import EXACT, assert_to_rounding, noise, on_ranks, spread
+from .faults import is_last_rank
+
+OPTIONS = EXACT | {"lr_scale": "graft_adamw", "normuon_beta2": 0.9, "track_updates": True}
+
+
+def on_simulated_gpus(scenario):
+    return on_ranks(2)(scenario) if SimulatedCuda.is_available() else scenario
+
+
+@contextmanager
+def nccl_on(device):
+    with like_nccl(), SimulatedCuda(nccl=device) as gpu:
+        yield gpu
+
+
+def step_twice(shape, place, **options):
+    """The weight and the optimizer. `place` puts a whole tensor where it belongs."""
+    weight = nn.Parameter(place(noise(shape, 0)))
+    optimizer = MuonAdamW([{"params": [weight], "algorithm": "muon"}], **OPTIONS, **options)
+    for seed in (1, 2):
+        weight.grad = place(noise(shape, seed))
+        optimizer.step()
+    return weight, optimizer
+
+
+@on_simulated_gpus
+def replicas_use_their_own_gpu_and_not_the_current_one():
+    device, view = f"cuda:{1 + dist.get_rank()}", {"muon_shape": (3, 4, 5)}
+    expected, _ = step_twice((12, 5), torch.clone, **view)
+    with nccl_on(device) as gpu:
+        weight, optimizer = step_twice(
+            (12, 5), lambda tensor: tensor.to(device), process_group=dist.group.WORLD, **view
+        )
+        assert_to_rounding(weight.cpu(), expected)
+        with gpu.counting() as counts:
+            optimizer.step()
+        assert len(counts.waits) == 1
+
+        optimizer.param_groups[0]["lr"] *= 1 + is_last_rank()
+        with pytest.raises(RankMismatchError, match=r"lr: 0\.02 on rank 0, but 0\.04"):
+            optimizer.step()
+        optimizer.param_groups[0]["lr"] = 0.02
+        weight.grad[0].mul_(torch.nan if is_last_rank() else 1)
+        with pytest.warns(RuntimeWarning, match="parameter 0"):
+            optimizer.step()
+
+
+@on_simulated_gpus
+def offloaded_shards_are_orthogonalised_on_the_gpu():
+    alone, _ = dist.new_subgroups(group_size=1)
+    for group, placement, shape in [
+        (dist.group.WORLD, Shard(0), (8, 5)),
+        (dist.group.WORLD, Shard(0), (4, 6, 5)),  # Each expert lies on one rank.
+        (dist.group.WORLD, Replicate(), (8, 5)),
+        (alone, Shard(0), (8, 5)),
+    ]:
+        host, cuda = (DeviceMesh.from_group(group, kind) for kind in ("cpu", "cuda"))
+
+        def offloaded(tensor, host=host, cuda=cuda, placements=(placement,)):
+            shard = spread(tensor, host, placements).to_local()
+            return DTensor.from_local(shard, cuda, placements).cpu()
+
+        expected, _ = step_twice(shape, torch.clone, muon_shape=shape)
+        with nccl_on("cuda:0") as gpu, gpu.counting() as counts:
+            weight, _ = step_twice(shape, offloaded, muon_shape=shape)
+        assert weight.to_local().is_cpu
+        assert_to_rounding(
+            weight.to_local(), spread(expected.detach(), host, [placement]).to_local()
+        )
+        is_owner = [None] * group.size()
+        dist.all_gather_object(is_owner, bool(counts.flops_by_dtype), group)
+        assert sum(is_owner) == (1 if shape == (8, 5) and placement.is_shard() else group.size())
