@@ -22,8 +22,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from muon_adamw import MuonAdamW
 from muon_adamw.distributed.context import DistributedContext
 from muon_adamw.distributed.ranks import ManyRanks
+from muon_adamw.tools.benchmark import timing, workloads
 
-from . import timing, workloads
 from .simulated_device import SimulatedCuda
 
 MODELS = {
@@ -42,8 +42,8 @@ class RankCounts(NamedTuple):
 def like_nccl() -> Iterator[None]:
     """Process groups say that they take only tensors on a GPU."""
     with (
-        mock.patch.object(dist, "get_backend_config", lambda _=None: "cuda:nccl"),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda _: (9, 0)),  # For broadcast.
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
     ):
         yield
 

@@ -1,10 +1,10 @@
 """What a step costs one rank of many, on a simulated device beside fake ranks."""
 
 import pytest
-
-from benchmarks import workloads
 from benchmarks.rank_counts import count_step
 from benchmarks.simulated_device import SimulatedCuda
+
+from muon_adamw.tools.benchmark import workloads
 
 pytestmark = pytest.mark.skipif(not SimulatedCuda.is_available(), reason="needs a CUDA build")
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed as dist
+from benchmarks.rank_counts import like_nccl
+from benchmarks.simulated_device import SimulatedCuda
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from benchmarks.rank_counts import like_nccl
-from benchmarks.simulated_device import SimulatedCuda
 from muon_adamw import MuonAdamW, RankMismatchError
 
 from .common import EXACT, assert_to_rounding, noise, on_ranks, spread
