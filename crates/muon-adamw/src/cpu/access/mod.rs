@@ -9,7 +9,7 @@ mod strided;
 mod walk;
 
 pub(super) use operand::{MemoryOrder, Operand};
-pub(super) use strided::{Order, Strided, StridedMut};
+pub(super) use strided::{Order, Span, Strided, StridedMut, Window};
 pub(super) use walk::{fold, for_each};
 
 use super::parallel::{self, Team, Threads};

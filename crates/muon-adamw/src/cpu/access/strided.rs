@@ -1,6 +1,6 @@
 //! Where the elements of one matrix lie.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 use crate::cpu::real::with_real;
 use crate::geometry::Matrix;
@@ -23,7 +23,27 @@ impl Order {
     }
 }
 
+/// Some rows and some columns of a matrix.
+pub(in crate::cpu) type Window = [Range<usize>; 2];
+
+/// Memory to prefetch: `rows` runs of `bytes`, which start `stride` bytes apart.
+#[derive(Clone, Copy, Default)]
+pub(in crate::cpu) struct Span {
+    pub address: usize,
+    pub bytes: usize,
+    pub rows: usize,
+    pub stride: usize,
+}
+
+impl Span {
+    /// One run of `count` elements.
+    pub fn of<E>(start: *const E, count: usize) -> Self {
+        Self { address: start as usize, bytes: count * size_of::<E>(), rows: 1, stride: 0 }
+    }
+}
+
 /// A matrix that may be read.
+#[derive(Clone)]
 pub(in crate::cpu) struct Strided<'a> {
     pub(super) data: *mut u8,
     pub dtype: Dtype,
@@ -36,12 +56,15 @@ pub(in crate::cpu) struct Strided<'a> {
     pub(super) source: Option<Source<'a>>,
     /// Whether kernels need its old values.
     pub(super) is_read: bool,
+    /// If one matrix of a walk has this, the walk covers only that part of them all.
+    pub(super) window: Option<&'a Window>,
 }
 
 // SAFETY: it is a borrow of plain numbers, like a slice.
 unsafe impl Sync for Strided<'_> {}
 
 /// The tensor that a matrix is part of.
+#[derive(Clone)]
 pub(super) struct Source<'a> {
     axes: &'a [Axis],
     pub row_axes: Option<usize>,
@@ -100,6 +123,7 @@ impl<'a> Strided<'a> {
             strides: source.strides(),
             source: Some(source),
             is_read: true,
+            window: None,
         }
     }
 
@@ -107,6 +131,23 @@ impl<'a> Strided<'a> {
     /// The matrix must be part of a writable view, and nothing else may use it during `'a`.
     pub unsafe fn into_mut(self) -> StridedMut<'a> {
         StridedMut(self)
+    }
+
+    /// The same matrix, which limits every walk that it takes part in to a window.
+    pub fn within<'b>(&'b self, window: &'b Window) -> Strided<'b> {
+        Strided { window: Some(window), ..self.clone() }
+    }
+
+    /// The memory of a window, or none unless its rows are contiguous and evenly spaced.
+    pub fn span(&self, [rows, columns]: &Window) -> Span {
+        let [Some(ld), Some(1)] = self.strides else { return Span::default() };
+        let size = self.dtype.size();
+        let address = self.data as usize + size * self.offset(rows.start, columns.start);
+        let (bytes, rows, stride) = (size * columns.len(), rows.len(), size * ld);
+        match bytes == stride {
+            true => Span { address, bytes: bytes * rows, rows: 1, stride },
+            false => Span { address, bytes, rows, stride },
+        }
     }
 
     #[inline(always)]
@@ -127,7 +168,22 @@ impl<'a> StridedMut<'a> {
     pub fn of_slice<E: Element>(data: &'a mut [E], shape: [usize; 2], ld: usize) -> Self {
         assert!(shape[1] <= ld && shape[0] * ld <= data.len());
         let (data, dtype, strides) = (data.as_mut_ptr().cast(), E::DTYPE, [Some(ld), Some(1)]);
-        Self(Strided { data, dtype, shape, origin: 0, strides, source: None, is_read: true })
+        Self(Strided {
+            data,
+            dtype,
+            shape,
+            origin: 0,
+            strides,
+            source: None,
+            is_read: true,
+            window: None,
+        })
+    }
+
+    /// As [`Strided::within`].
+    pub fn within(mut self, window: &'a Window) -> Self {
+        self.0.window = Some(window);
+        self
     }
 
     /// Spares the reading of its elements: kernels are given arbitrary values, and set them all.

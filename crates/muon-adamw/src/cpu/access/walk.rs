@@ -1,6 +1,7 @@
 //! The one walk over matrices: it covers them with disjoint patches, shares those among a team, and
 //! hands a kernel their rows as slices.
 
+use std::ops::Range;
 use std::ptr::{null_mut, slice_from_raw_parts_mut};
 
 use super::cursor::{Cursor, MAX_WIDTH, Patch, Staging};
@@ -97,27 +98,38 @@ fn for_each_patch<'a>(
     converts: bool,
     task: &(dyn Fn(&Patch) + Sync),
 ) {
-    let shape @ [rows, columns] = matrices.clone().next().map_or([0; 2], |first| first.shape);
+    let shape = matrices.clone().next().map_or([0; 2], |first| first.shape);
     assert!(matrices.clone().all(|matrix| matrix.shape == shape));
-    let elements = rows * columns;
-    let is_contiguous = matrices.all(|matrix| matrix.strides == [Some(columns), Some(1)]);
-    let flattened = is_contiguous.then_some(elements);
+    let window = matrices.clone().find_map(|matrix| matrix.window.cloned());
+    let [rows, columns] = window.unwrap_or(shape.map(|size| 0..size));
+    assert!(rows.end <= shape[0] && columns.end <= shape[1]);
+    let elements = rows.len() * columns.len();
+    let (start, end) = (rows.start * shape[1], rows.end * shape[1]);
+    let is_contiguous = columns.len() == shape[1]
+        && start.is_multiple_of(SMALL_PATCH)
+        && matrices.all(|matrix| matrix.strides == [Some(shape[1]), Some(1)]);
+    let flattened = is_contiguous.then_some(end);
     let max_width = if is_contiguous && !converts { SMALL_PATCH } else { MAX_WIDTH };
-    let [rows, columns] =
-        flattened.map_or(shape, |all| [all.div_ceil(max_width), all.min(max_width)]);
+    let [rows, columns] = match is_contiguous {
+        true => [start / max_width..end.div_ceil(max_width), 0..end.min(max_width)],
+        false => [rows, columns],
+    };
     match elements {
         0 => {}
-        ..=SMALL_PATCH if columns <= max_width => {
-            task(&Patch { rows: 0..rows, columns: 0..columns, flattened });
-        }
+        ..=SMALL_PATCH if columns.len() <= max_width => task(&Patch { rows, columns, flattened }),
         _ => {
             let team = team.for_elements(elements);
-            let width = columns.div_ceil(columns.div_ceil(max_width)).next_multiple_of(16);
-            let height = (PATCH_ELEMENTS / width).min(rows.div_ceil(team.grow(rows)));
-            let across = columns.div_ceil(width);
-            team.for_each(rows.div_ceil(height) * across, |index| {
-                let rows = chunk(index / across, height, rows);
-                task(&Patch { rows, columns: chunk(index % across, width, columns), flattened });
+            let across = columns.len().div_ceil(max_width);
+            let width = columns.len().div_ceil(across).next_multiple_of(16);
+            let height = (PATCH_ELEMENTS / width).min(rows.len().div_ceil(team.grow(rows.len())));
+            let across = columns.len().div_ceil(width);
+            let part = |all: &Range<usize>, index: usize, size: usize| {
+                let part = chunk(index, size, all.len());
+                all.start + part.start..all.start + part.end
+            };
+            team.for_each(rows.len().div_ceil(height) * across, |index| {
+                let rows = part(&rows, index / across, height);
+                task(&Patch { rows, columns: part(&columns, index % across, width), flattened });
             });
         }
     }
