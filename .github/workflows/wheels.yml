@@ -43,12 +43,17 @@ jobs:
           # The same glibc as PyTorch's own wheels.
           manylinux: "2_28"
       - name: Install the artifact
-        run: python -m pip install dist/* hypothesis pytest pytest-timeout
+        run: python -m pip install dist/* hypothesis pytest pytest-timeout pytest-xdist
       - name: Train
         working-directory: ${{ runner.temp }}
         run: muon-adamw train --steps 5
+      - name: Check and time the step
+        working-directory: ${{ runner.temp }}
+        run: muon-adamw benchmark --device cpu | tee -a "$GITHUB_STEP_SUMMARY"
       - name: Test the kernels on this CPU
-        run: pytest tests/test_newton_schulz.py tests/test_muon_step.py tests/test_adamw_step.py
+        env:
+          OMP_WAIT_POLICY: passive
+        run: pytest -n auto tests/test_newton_schulz.py tests/test_muon_step.py tests/test_adamw_step.py
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.name }}

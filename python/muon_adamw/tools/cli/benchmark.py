@@ -17,7 +17,8 @@ def run(arguments: argparse.Namespace) -> None:
     # A mistake in the options is better found now than after the first workload's references.
     contenders.ours([workloads.linear(2, 2)], [torch.ones(2, 2, device=device)], **options)
     torch.manual_seed(0)
-    outcomes, left_out = {}, {}
+    outcomes: dict[str, contest.Outcome] = {}
+    left_out = {}
     for name, workload in workloads.for_command().items():
         if outcomes and contest.is_too_slow(workload, device):
             left_out[name] = "too slow here"

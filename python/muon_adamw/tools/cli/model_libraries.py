@@ -54,8 +54,8 @@ def torchvision_model(builder: Callable[..., nn.Module]) -> nn.Module:
 
 def diffusers_model(config: dict[str, Any]) -> nn.Module:
     diffusers, name = import_library("diffusers"), config["_class_name"]
-    named = getattr(diffusers, str(name), None)
-    if not (isinstance(named, type) and issubclass(named, diffusers.ModelMixin)):
+    named: Any = getattr(diffusers, str(name), None)
+    if diffusers.ModelMixin not in getattr(named, "__mro__", ()):
         raise _not_installed(diffusers, name)
     with torch.device("meta"):
         model: nn.Module = named.from_config(config)

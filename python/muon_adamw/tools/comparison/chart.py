@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -125,7 +126,7 @@ def _plot_finals(axes: Axes, comparison: Comparison, x: str, y: Callable[[Point]
 
 
 def _heights(axes: Axes) -> list[float]:
-    return [y for line in axes.lines for _, y in line.get_path().vertices if not math.isnan(y)]
+    return [y for line in axes.lines for y in np.ravel(line.get_ydata()) if not math.isnan(y)]
 
 
 def _choose_scale(axes: Axes, criterion: Criterion) -> None:
