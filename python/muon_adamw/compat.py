@@ -26,7 +26,7 @@ foreach_sub_ = torch._foreach_sub_
 fused_adamw_ = torch._fused_adamw_
 
 # Like `torch.compiler.disable`, but it imports Dynamo at the first call and not at once.
-never_compiled = torch._disable_dynamo
+never_compiled = torch._compile._disable_dynamo
 
 # A module's own tables. The public iterators skip repeats, are slower, and cannot be written to.
 own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")

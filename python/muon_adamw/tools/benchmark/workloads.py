@@ -95,7 +95,7 @@ def for_device(device_type: str, seed: int) -> dict[str, Workload]:
 
 
 def for_command() -> dict[str, Workload]:
-    """The same on every device, from the least work to the most. None needs over 4 GB."""
+    """The same on every device, from the least work to the most. The last needs about 4 GB."""
     return {
         "toy GPT, 128 wide": 4 * gpt_layer(128),
         "LoRA, ranks 8 to 64": lora(),
