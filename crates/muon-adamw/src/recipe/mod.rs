@@ -11,7 +11,7 @@ mod steps;
 
 pub use self::rational::{Fraction, Rational};
 pub use self::schedule::{Precision, allows_sixteen_bits};
-use self::schedule::{may_join, schedule};
+use self::schedule::{may_join, needs_shift, schedule};
 use self::steps::{Step, growth};
 use crate::options::{Dtype, Options, Triple};
 
@@ -59,7 +59,7 @@ pub struct Run {
     pub products: Vec<Product>,
     /// The factor on the smallest singular values.
     pub growth: f64,
-    /// The multiple of I that the products leave out of Q. In 16 bits it is zero.
+    /// The multiple of I that the products leave out of Q. In float16 it is zero.
     pub shift: f64,
 }
 
@@ -85,6 +85,16 @@ impl Run {
             product.gamma = 0.0;
         }
         self.shift = shifts[Slot::Q as usize];
+    }
+
+    /// Leaves out of Q what it is on a null space. The rest of Q multiplies the rounded X, and is
+    /// nearly zero there, so the rounding gives a matrix of low rank no new directions. Errors in
+    /// Q itself do no such harm, because they only mix the rows of X.
+    fn shift_by_growth(&mut self, steps: &[Step]) {
+        self.shift = steps.iter().map(|step| step.triple[0]).product();
+        if let Some(last) = self.products.last_mut() {
+            last.gamma -= self.shift;
+        }
     }
 
     /// Makes Q ← PQ of Q ← QP. Rounded factors do not commute, and only this order applies the
@@ -194,17 +204,20 @@ impl Recipe {
             _ => None,
         };
         let has_bits_to_spare = options.ns_dtype == Dtype::Float64 || allows_sixteen_bits(options);
-        let run = |(steps, precision)| {
-            let mut run = Run::new(steps, precision);
+        let mut remaining = steps.len();
+        let run = |(own, precision): (&[Step], _)| {
+            let mut run = Run::new(own, precision);
             match precision {
                 Precision::Sixteen if arithmetic == Arithmetic::Float16 => {
                     run.multiply_from_the_left()
                 }
+                Precision::Sixteen if needs_shift(&steps, remaining) => run.shift_by_growth(own),
                 Precision::Sixteen => {}
                 _ if has_bits_to_spare => {}
                 // Also in float64, for which a device that has none uses float32.
                 _ => run.leave_out_identity(),
             }
+            remaining -= own.len();
             run
         };
         Self {
@@ -249,7 +262,7 @@ impl Recipe {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::options::Coefficients;
+    use crate::options::{Coefficients, Method};
 
     /// Interprets products on a 1×1 matrix.
     fn evaluate(products: &[Product], slots: &mut [f64; 3]) {
@@ -265,9 +278,12 @@ mod tests {
     #[test]
     fn every_form_is_the_same_polynomial() {
         let jordan = (1..=12).map(|steps| (Coefficients::Jordan, steps));
-        for (ns_coefficients, ns_steps) in
-            jordan.chain([(Coefficients::PolarExpress, 5), (Coefficients::You, 5)])
-        {
+        for (ns_coefficients, ns_steps) in jordan.chain([
+            (Coefficients::PolarExpress, 5),
+            (Coefficients::You, 5),
+            (Coefficients::Cubic5, 5),
+            (Coefficients::DeepSeekV4, 5),
+        ]) {
             let step = |x: f64, [a, b, c]: Triple| a * x + b * x.powi(3) + c * x.powi(5);
             let expected = ns_coefficients.table(ns_steps).into_iter().fold(0.3, step);
             let options = Options { ns_coefficients, ns_steps, ..Options::default() };
@@ -291,15 +307,17 @@ mod tests {
 
     #[test]
     fn only_the_early_steps_of_a_long_iteration_leave_sixteen_bits() {
-        use Precision::{Float32, Float64, Sixteen};
+        use Precision::{Float64, Sixteen};
         let precisions = |ns_steps| {
             let options = Options { ns_steps, ..Options::default() };
             let runs = Recipe::new(&options, Arithmetic::Int16, 256, 1024).runs;
-            runs.iter().map(|run| run.precision).collect::<Vec<_>>()
+            runs.iter().map(|run| (run.precision, run.shift != 0.0)).collect::<Vec<_>>()
         };
-        assert_eq!(precisions(7), [Sixteen; 3]);
-        assert_eq!(precisions(8), [Float32, Sixteen, Sixteen, Sixteen]);
-        assert_eq!(precisions(12), [Float64, Float32, Sixteen, Sixteen, Sixteen]);
+        let (plain, shifted) = ((Sixteen, false), (Sixteen, true));
+        assert_eq!(precisions(7), [plain; 3]);
+        assert_eq!(precisions(8), [shifted, plain, plain, plain]);
+        assert_eq!(precisions(10), [shifted, shifted, shifted, plain, plain]);
+        assert_eq!(precisions(12), [(Float64, true), shifted, shifted, plain, plain, plain]);
     }
 
     #[test]
@@ -310,5 +328,7 @@ mod tests {
         assert_eq!(cost(Arithmetic::Int16, 4), 3.0 * 4.0 + 17.0);
         assert_eq!(cost(Arithmetic::Triangular, 4), 6.0 * 4.0 + 14.0);
         assert_eq!(cost(Arithmetic::Triangular, 1), 15.0 + 5.0);
+        let halley = Options { ns_method: Method::Halley, ..Options::default() };
+        assert_eq!(Recipe::new(&halley, Arithmetic::Int16, 1, 4).operations(1, 4), 3.0 * 4.0 + 2.0);
     }
 }

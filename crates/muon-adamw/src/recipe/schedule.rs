@@ -13,11 +13,17 @@ use crate::options::{Dtype, Options};
 const SIXTEEN_BIT_GROWTH: f64 = 500.0;
 /// int16 bears more if it starts from the input, whose equal rows it too rounds alike.
 const INT16_GROWTH_FROM_INPUT: f64 = 6000.0;
+/// A run with a shift leaves little more noise than float32 (see `Run::shift_by_growth`), least of
+/// all if it starts from the input and has at most two steps. Nine default steps make 68,000, and
+/// ten 235,000.
+const SHIFTED_GROWTH: f64 = 70_000.0;
+const SHIFTED_GROWTH_FROM_INPUT: f64 = 250_000.0;
 /// Bounds on the relative error of float32 for each unit of growth, and of cancellation.
 const FLOAT32_NOISE: f64 = 1e-6;
 const FLOAT32_CANCELLATION_NOISE: f64 = 1.25e-5;
 /// The most [`Step::cancellation`] in each 16-bit type.
 const INT16_CANCELLATION: f64 = 300.0;
+const SHIFTED_CANCELLATION: f64 = 20.0;
 const FLOAT16_CANCELLATION: f64 = 50.0;
 /// The most of [`sensitivities`] in float16. The default has 23, and Polar Express 40 from step 2.
 const FLOAT16_SENSITIVITY: f64 = 42.0;
@@ -73,6 +79,11 @@ fn int16_serves_all(steps: &[Step]) -> bool {
     tail(steps, INT16_GROWTH_FROM_INPUT, INT16_CANCELLATION) == steps.len()
 }
 
+/// Whether a 16-bit run at the start of the `remaining` steps needs a shift.
+pub(super) fn needs_shift(steps: &[Step], remaining: usize) -> bool {
+    growth(&steps[steps.len() - remaining..]) > SIXTEEN_BIT_GROWTH && !int16_serves_all(steps)
+}
+
 /// Whether int16 may take all these steps in one run, given a matrix of high rank.
 pub(super) fn may_join(steps: &[Step]) -> bool {
     let growth = growth(steps);
@@ -103,7 +114,13 @@ fn stages(steps: &[Step], dtype: Dtype, arithmetic: Arithmetic) -> [(&[Step], Pr
     let sixteen = match arithmetic {
         _ if dtype != Dtype::BFloat16 => 0,
         Arithmetic::Int16 if int16_serves_all(steps) => steps.len(),
-        Arithmetic::Int16 => tail(steps, SIXTEEN_BIT_GROWTH, INT16_CANCELLATION),
+        Arithmetic::Int16 => {
+            let shifted = match tail(steps, SHIFTED_GROWTH_FROM_INPUT, SHIFTED_CANCELLATION) {
+                all if all == steps.len() => all,
+                _ => tail(steps, SHIFTED_GROWTH, SHIFTED_CANCELLATION),
+            };
+            shifted.max(tail(steps, SIXTEEN_BIT_GROWTH, INT16_CANCELLATION))
+        }
         Arithmetic::Float16 => {
             let from_the_end = sensitivities(steps).into_iter().rev();
             let insensitive = from_the_end.take_while(|&each| each <= FLOAT16_SENSITIVITY).count();
@@ -111,6 +128,7 @@ fn stages(steps: &[Step], dtype: Dtype, arithmetic: Arithmetic) -> [(&[Step], Pr
         }
         Arithmetic::Triangular | Arithmetic::General => 0,
     };
+    let narrow = narrow.max(sixteen);
     let (early, rest) = steps.split_at(steps.len() - narrow);
     let (middle, late) = rest.split_at(narrow - sixteen);
     [(early, Precision::Float64), (middle, Precision::Float32), (late, Precision::Sixteen)]
@@ -142,7 +160,9 @@ pub(super) fn schedule(
             let is_opening = is_first && runs.is_empty() && run.len() <= LONGEST_INT16_OPENING;
             let reach = |most: f64| RUN_GROWTH.min(most / run[0].largest_input);
             let most_growth = match precision {
-                Precision::Sixteen if is_int16 && is_opening => RUN_GROWTH,
+                Precision::Sixteen if is_int16 && is_opening && growth(steps) <= SHIFTED_GROWTH => {
+                    RUN_GROWTH
+                }
                 Precision::Sixteen => reach(SIXTEEN_BIT_REACH),
                 Precision::Float32 if dtype == Dtype::Float32 => reach(FLOAT32_REACH),
                 Precision::Float64 if dtype != Dtype::Float64 => EARLY_FLOAT64_RUN_GROWTH,
