@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,18 +38,33 @@ def _gram_muon(params: list[Tensor], **options: Any) -> Any:
     return Muon(params, ns_coefficients=table, gram_newton_schulz_restart_iterations=[3], **options)
 
 
-def _stack_step(weight: Tensor, grad: Tensor, momentum: Tensor, dtype: torch.dtype) -> None:
-    torch.add(grad, momentum, alpha=MOMENTUM, out=momentum)
-    x = torch.add(grad, momentum, alpha=MOMENTUM).to(dtype)
-    x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
+def _five_steps(x: Tensor) -> Tensor:
     for _ in range(5):
         r = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(r, r, r, beta=B, alpha=C), x, beta=A)
+    return x
+
+
+def _stack_step(
+    weight: Tensor,
+    grad: Tensor,
+    momentum: Tensor,
+    dtype: torch.dtype,
+    orthogonalize: Callable[[Tensor], Tensor],
+) -> None:
+    torch.add(grad, momentum, alpha=MOMENTUM, out=momentum)
+    x = torch.add(grad, momentum, alpha=MOMENTUM).to(dtype)
+    x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) + 1e-7)
+    x = orthogonalize(x)
     weight.mul_(1 - LR * DECAY).sub_(x, alpha=LR * 0.2 * x.size(2) ** 0.5)
 
 
 def batched_loop(
-    workload: Workload, grads: list[Tensor], dtype: torch.dtype, compiled: bool = False
+    workload: Workload,
+    grads: list[Tensor],
+    dtype: torch.dtype,
+    compiled: bool = False,
+    orthogonalize: Callable[[Tensor], Tensor] = _five_steps,
 ) -> Contender:
     """The definition on stacks made beforehand, all wide, so that it pays for no gathering."""
     by_shape = defaultdict(list)
@@ -67,7 +83,7 @@ def batched_loop(
 
     def step() -> None:
         for tensors in stacks:
-            function(*tensors, dtype)
+            function(*tensors, dtype, orthogonalize)
 
     _, rows, columns = workload[0].view
     return Contender(step, [stacks[0][0][0].T if rows > columns else stacks[0][0][0]])

@@ -14,7 +14,7 @@ from muon_adamw.tools.benchmark.accuracy import exact_first_update, first_step_e
 from muon_adamw.tools.benchmark.contenders import Builder, Contender
 from muon_adamw.tools.benchmark.workloads import Workload
 
-from . import contenders
+from . import contenders, rational
 
 # A peer is left out if its type's products alone would take this long, and thrice float32's.
 HOPELESS_SECONDS = 5.0
@@ -34,6 +34,8 @@ class Result:
     fastest_peer: str
     ratio: float
     share_of_peak: float | None
+    rational_ratios: dict[str, dict[str, float]]
+    """Each rational method's speed over that of others. It is another update, so it stays apart."""
 
 
 def int16_peak(threads: int) -> tuple[float, float]:
@@ -79,13 +81,21 @@ def hopeful_peers(workload: Workload, device: torch.device) -> dict[str, Builder
     return {name: build for name, (dtype, build) in peers.items() if seconds[dtype] <= limit}
 
 
-def run(workload: Workload, device: torch.device, rounds: int, peak: float) -> Result:
+def run(
+    workload: Workload, device: torch.device, rounds: int, peak: float, methods: list[str]
+) -> Result:
     grads = workloads.gradients(workload, device)
     peers = hopeful_peers(workload, device)
     builders = contenders.back_ends(device) | peers
     built = {name: build(workload, grads) for name, build in builders.items()}
-    exact = {0: exact_first_update(grads[0].view(workload[0].view)[0])}
+    first = grads[0].view(workload[0].view)[0]
+    exact = {0: exact_first_update(first)}
     errors = {name: first_step_error(contender, exact) for name, contender in built.items()}
+    for method in methods:
+        exact = {0: rational.exact_first_update(method, first)}
+        for name, build in rational.builders(method).items():
+            built[name] = build(workload, grads)
+            errors[name] = first_step_error(built[name], exact)
     seconds = timing.interleaved({name: each.step for name, each in built.items()}, rounds, device)
     entries = {
         n: Entry(seconds[n], errors[n], *footprint(each, device)) for n, each in built.items()
@@ -94,7 +104,19 @@ def run(workload: Workload, device: torch.device, rounds: int, peak: float) -> R
     counts = workloads.matrix_counts(workload).items()
     operations = sum(count * m * m * (3 * n + 17 * m) for (m, n), count in counts)
     share = operations / seconds["ours"] / peak if peak else None
-    return Result(entries, fastest, seconds[fastest] / seconds["ours"], share)
+    ratios = {}
+    for method in methods:
+        own, formula = rational.builders(method)
+        others = {"the fastest peer": fastest, "our default": "ours", "PyTorch's formula": formula}
+        ratios[method] = {label: seconds[name] / seconds[own] for label, name in others.items()}
+    return Result(entries, fastest, seconds[fastest] / seconds["ours"], share, ratios)
+
+
+def print_rational(method: str, results: list[Result]) -> None:
+    """The geometric means."""
+    ratios = [result.rational_ratios[method] for result in results]
+    means = {key: statistics.geometric_mean(each[key] for each in ratios) for key in ratios[0]}
+    print(f"    {method}:", ", ".join(f"{mean:.2f}x {key}" for key, mean in means.items()))
 
 
 def print_result(name: str, result: Result) -> None:
@@ -105,6 +127,8 @@ def print_result(name: str, result: Result) -> None:
         if entry.scratch_bytes is not None:
             line += f"   scratch {entry.scratch_bytes / 2**20:.1f} MiB"
         print(line if entry.launches is None else f"{line}   {entry.launches} launches", flush=True)
+    for method in result.rational_ratios:
+        print_rational(method, [result])
 
 
 def draw_chart(results: dict[str, Result], machine: str, path: Path) -> None:
@@ -128,6 +152,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="draws the odd shapes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of workloads' names")
+    parser.add_argument("--methods", nargs="+", default=[], choices=rational.FORMULAS)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
@@ -149,10 +174,12 @@ def main() -> None:
         print(f"({winograd / 1e9:.0f} in Winograd's form on AVX2)")
     results = {}
     for name, workload in chosen.items():
-        results[name] = run(workload, device, arguments.rounds, peak)
+        results[name] = run(workload, device, arguments.rounds, peak, arguments.methods)
         print_result(name, results[name])
     mean = statistics.geometric_mean(result.ratio for result in results.values())
     print(f"geometric mean: {mean:.2f}x")
+    for method in arguments.methods:
+        print_rational(method, list(results.values()))
     if arguments.json:
         records = {name: asdict(result) for name, result in results.items()}
         summary = {"machine": machine, "int16_peak": peak, "mean": mean, "workloads": records}

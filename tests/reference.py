@@ -20,6 +20,20 @@ TABLES = {
         (2.8769, -3.1427, 1.2046),
         (2.8366, -3.0525, 1.2012),
     ],
+    "cubic5": [
+        (3.3656576, -3.3420992, 0.0),
+        (2.5744352, -1.4957376, 0.0),
+        (2.5368962, -1.4312570, 0.0),
+        (2.4418906, -1.2764040, 0.0),
+        (2.2230472, -0.9630650, 0.0),
+    ],
+    "deepseek_v4": 8 * [JORDAN] + 2 * [(2.0, -1.5, 0.5)],
+}
+RATIONAL = {
+    "halley": lambda s: s * (1.431882 + 0.0476796 / (s**2 + 2.68123e-4)),
+    "zolotarev": lambda s: (
+        s * (0.96194 + 0.00921883 / (s**2 + 1.89608e-5) + 0.185278 / (s**2 + 0.00918606))
+    ),
 }
 SCALES = {
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -38,11 +52,13 @@ def table_of(coefficients="jordan", steps=5):
     return (coefficients if isinstance(coefficients[0], tuple) else [coefficients] * steps), 1.0
 
 
-def by_svd(matrix, steps=5, eps=1e-7, coefficients="jordan"):
+def by_svd(matrix, steps=5, eps=1e-7, coefficients="jordan", method="quintic"):
     """The iteration as a scalar map on singular values, with no matrix polynomial in sight."""
     table, margin = table_of(coefficients, steps)
     u, s, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
     s = s / (margin * s.norm(dim=-1, keepdim=True) + eps)
+    if method in RATIONAL:
+        s, table = RATIONAL[method](s), []
     for a, b, c in table:
         s = a * s + b * s**3 + c * s**5
     return u * s.unsqueeze(-2) @ vh
@@ -118,7 +134,8 @@ class Muon:
         for at, indices in enumerate(matrix_indices(self.weight.shape, self.options)):
             u, is_grafted = direction.flatten()[indices], get("lr_scale") == "graft_adamw"
             eps = 1e-300 if is_grafted else get("ns_eps", 1e-7)
-            o = by_svd(u, get("ns_steps", 5), eps, get("ns_coefficients", "jordan"))
+            coefficients, method = get("ns_coefficients", "jordan"), get("ns_method", "quintic")
+            o = by_svd(u, get("ns_steps", 5), eps, coefficients, method)
             if (beta := get("normuon_beta2")) is not None:
                 v = beta * self.row_moments.get(at, 0) + (1 - beta) * o.square().mean(1, True)
                 self.row_moments[at] = v

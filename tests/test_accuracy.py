@@ -14,7 +14,7 @@ from inputs import (
     hard_matrices,
     with_spectrum,
 )
-from reference import JORDAN, allowed_error, by_svd, error, plain_loop
+from reference import allowed_error, by_svd, error, plain_loop
 from runs import update_of
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -26,7 +26,8 @@ TABLES = [
     ("you", 5),
     (CUBIC, 3),
     ((2.0, -1.5, 0.5), 12),
-    ((*8 * [JORDAN], *2 * [(2.0, -1.5, 0.5)]), 10),
+    ("deepseek_v4", 10),
+    ("cubic5", 5),
 ]
 
 
@@ -139,6 +140,8 @@ def test_correlated_rounding_errors_by_default(route, seed):
     [
         (11, 2, 24, torch.bfloat16, 5, "you"),
         (43, 4, 768, torch.bfloat16, 5, "polar_express"),
+        (2, 150, 330, torch.bfloat16, 9, "jordan"),
+        (3, 100, 330, torch.bfloat16, 10, "jordan"),
         (2, 48, 96, torch.bfloat16, 12, "jordan"),
         (1, 300, 300, torch.float32, 5, "jordan"),
         (2, 40, 200, torch.float32, 7, "jordan"),
@@ -229,6 +232,13 @@ def test_real_gradients(route, real_gradients, dtype):
             torch.float64: 1e-12,
         }[dtype]
         assert error(result_of(route, gradient, dtype), exact) <= allowed, name
+
+
+@pytest.mark.parametrize("method", ["halley", "zolotarev"])
+def test_rational_methods_on_real_gradients(real_gradients, method):
+    for name, (gradient, *_) in real_gradients.items():
+        exact = by_svd(gradient, method=method)
+        assert error(update_of(gradient, ns_method=method), exact) <= 5e-3, name
 
 
 @pytest.mark.parametrize("coefficients", ["jordan", "polar_express", "you"])
