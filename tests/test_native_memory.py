@@ -14,7 +14,7 @@ def jobs(weight):
     options = _core.Options({**dict(_core.Options.defaults()), "algorithm": "muon"})
     grad = torch.arange(weight.numel()).sin().view_as(weight)
     lists = [_core.Tensors([each], "tensor", str) for each in (grad, weight, grad * 0)]
-    return [_core.Jobs(options, *lists[:2], {_core.MOMENTUM: lists[2]})]
+    return [_core.Jobs.step(options, *lists[:2], {_core.MOMENTUM: lists[2]}, [])]
 
 
 def test_prepared_steps_change_nothing_until_they_run_in_any_order():
@@ -52,7 +52,8 @@ for room in (int(50_000 * 1.2**power) for power in range(66)):
     resource.setrlimit(resource.RLIMIT_AS, (size + room, hard))
     try:
         lists = [_core.Tensors(each, "tensor", str) for each in (grads, weights, momenta)]
-        cpu.prepare([_core.Jobs(options, *lists[:2], {_core.MOMENTUM: lists[2]})], True, 4).run()
+        lists = [_core.Jobs.step(options, *lists[:2], {_core.MOMENTUM: lists[2]}, [])]
+        cpu.prepare(lists, True, 4).run()
         is_taken = True
     except MemoryError:
         is_taken = False

@@ -66,7 +66,7 @@ class Bucket:
     @cached_property
     def is_compact(self) -> bool:
         """Whether its weights or its moments are stored in fewer bits than a step works in."""
-        return _core.ROUNDING_COUNTER in self.state_names or _core.REMAINDER in self.state_names
+        return self.is_half or _core.ROUNDING_COUNTER in self.state_names
 
     @property
     def has_masters(self) -> bool:

@@ -75,27 +75,39 @@ class Tensors:
     def __new__(cls, tensors: list[Tensor], role: str, label: Callable[[int], str]) -> Tensors: ...
 
 @final
-class Masters:
-    def __new__(cls, lists: list[tuple[Tensors, Tensors]]) -> Masters: ...
-    def take_outside_writes(self, threads: int) -> None: ...
-    def round_into_parameters(self, threads: int) -> None: ...
-
-@final
 class Jobs:
-    def __new__(
-        cls,
+    """`offsets` says where each shard or block starts in its parameter. Empty means zeros."""
+
+    @staticmethod
+    def step(
         options: Options,
-        inputs: Tensors,
-        outputs: Tensors,
+        gradients: Tensors,
+        parameters: Tensors,
         state: dict[str, Tensors],
+        offsets: Sequence[int],
     ) -> Jobs: ...
-    # What comes before and after Newton-Schulz, on any blocks of the parameters.
+    # Muon in three parts. The first and the last take any blocks of the parameters.
     @staticmethod
     def accumulate(
-        options: Options, gradients: Tensors, momenta: Tensors, directions: Tensors | None
+        options: Options,
+        dtype_name: str,
+        gradients: Tensors,
+        directions: Tensors | None,
+        state: dict[str, Tensors],
+        offsets: Sequence[int],
     ) -> Jobs: ...
     @staticmethod
-    def apply(options: Options, updates: Tensors, weights: Tensors) -> Jobs: ...
+    def orthogonalize(
+        options: Options, directions: Tensors, updates: Tensors, state: dict[str, Tensors]
+    ) -> Jobs: ...
+    @staticmethod
+    def apply(
+        options: Options,
+        updates: Tensors,
+        parameters: Tensors,
+        state: dict[str, Tensors],
+        offsets: Sequence[int],
+    ) -> Jobs: ...
 
 @final
 class Prepared:

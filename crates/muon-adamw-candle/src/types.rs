@@ -44,6 +44,11 @@ pub(crate) fn upload(Buffer { shape, values }: Buffer, device: &Device) -> Resul
     match values {
         Values::F32(values) => Tensor::from_vec(values, shape, device),
         Values::F64(values) => Tensor::from_vec(values, shape, device),
+        // A loaded remainder, until the next step makes a master weight of it.
+        Values::I16(values) => {
+            Tensor::from_iter(values.into_iter().map(f32::from), device)?.reshape(shape)
+        }
+        other => bail!("state on a device cannot be {}", other.dtype().name()),
     }
 }
 

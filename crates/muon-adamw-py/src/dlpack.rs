@@ -11,6 +11,8 @@ use pyo3::types::PyCapsule;
 
 const MAJOR_VERSION: u32 = 1;
 const DEVICE_CPU: i32 = 1;
+const CODE_INT: u8 = 0;
+const CODE_UINT: u8 = 1;
 const CODE_FLOAT: u8 = 2;
 const CODE_BFLOAT: u8 = 4;
 
@@ -72,7 +74,7 @@ impl Exchange {
         describe.map(Self).ok_or_else(|| PyRuntimeError::new_err(unknown))
     }
 
-    /// `None` unless it is a dense floating-point tensor on a device that DLPack knows.
+    /// `None` unless it is a dense tensor of a [`Dtype`], on a device that DLPack knows.
     ///
     /// # Safety
     /// `tensor` must be an instance of the class.
@@ -91,6 +93,10 @@ impl Exchange {
             (CODE_FLOAT, 16, 1) => Dtype::Float16,
             (CODE_FLOAT, 32, 1) => Dtype::Float32,
             (CODE_FLOAT, 64, 1) => Dtype::Float64,
+            (CODE_INT, 8, 1) => Dtype::Int8,
+            (CODE_UINT, 8, 1) => Dtype::UInt8,
+            (CODE_INT, 16, 1) => Dtype::Int16,
+            (CODE_INT, 32, 1) => Dtype::Int32,
             _ => return None,
         };
         let rank = usize::try_from(described.rank).ok()?;

@@ -72,7 +72,8 @@ pub fn find_irregular<'py>(
                     && torch.is_plain(tensor, found)
             })
         };
-        let regular = layout.is_dense()
+        let regular = dtype.is_float()
+            && layout.is_dense()
             && torch.is_plain(&params[index], parameter)
             && fits(&grads, dtype, &layout)
             && states.iter().all(|list| fits(list, dtype.widened(), &layout))

@@ -6,7 +6,6 @@ mod dlpack;
 mod errors;
 mod instances;
 mod layouts;
-mod masters;
 mod memory;
 mod options;
 mod routing;
@@ -28,7 +27,6 @@ mod _core {
         cpu::{PyCpu, amax},
         instances::select_instances,
         layouts::{find_irregular, find_overlap, is_dense, may_overlap_itself, sort_active},
-        masters::Masters,
         options::{PyGeometry, PyOptions},
         routing::{Decisions, Route, RoutingError, audit, route},
         schema::{StateEntry, rounding_seed},

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout as Block, System};
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 
 use half::bf16;
-use muon_adamw::cpu::{Cpu, ElementwiseJob, Jobs, MuonJob, Pool, Prepared};
+use muon_adamw::cpu::{Cpu, ElementwiseJob, Jobs, MuonJob, Pool, Prepared, StateViews};
 use muon_adamw::options::{Algorithm, Dtype, LrScale};
 use muon_adamw::state::{ADAMW_MOMENTS, GRAFT, MASTER, MOMENTUM, ROW_MOMENT};
 use muon_adamw::tensor::{Element, Layout, View, ViewMut};
@@ -103,6 +103,7 @@ fn prepare<'a>(cpu: &Cpu, model: &'a mut [Parameter], pool: &Pool) -> Result<Pre
             ),
         ];
         let state = |name: &str| state.iter_mut().find(|entry| entry.0 == name)?.1.take();
+        let state = StateViews::new(state, None);
         let (weight, gradient) =
             (reversed(weight, shape)?, View::new(gradient, Layout::contiguous(shape))?);
         match is_muon {
@@ -120,8 +121,16 @@ fn prepare_parts<'a>(cpu: &Cpu, parameter: &'a mut Parameter, pool: &Pool) -> Re
     let input = || View::new(gradient, Layout::contiguous(shape));
     let (momentum, direction) = (reversed(momentum, shape)?, reversed(direction, shape)?);
     let middle = MuonJob::orthogonalize(options, input()?, reversed(weight, shape)?, |_| None)?;
-    let before = ElementwiseJob::accumulate(options, input()?, momentum, Some(direction))?;
-    let after = ElementwiseJob::apply(options, input()?, reversed(master, shape)?)?;
+    let mut momentum = Some(momentum);
+    let state = StateViews::new(|_| momentum.take(), None);
+    let before =
+        ElementwiseJob::accumulate(options, Dtype::Float32, input()?, state, Some(direction))?;
+    let after = ElementwiseJob::apply(
+        options,
+        input()?,
+        reversed(master, shape)?,
+        StateViews::new(|_| None, None),
+    )?;
     cpu.prepare(
         Jobs::new(memory::collect([middle])?, memory::collect([before, after])?),
         true,

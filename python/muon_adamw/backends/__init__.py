@@ -34,7 +34,5 @@ class Backends:
                 backend = self.choose(bucket.options, bucket.params[0])
             except ValueError as error:
                 raise ValueError(f"{bucket.label(0)}: {error}") from None
-            if backend is self.native and bucket.is_compact:
-                backend = self.torch
             chosen.setdefault(backend, []).append(bucket)
         return chosen

@@ -22,19 +22,43 @@ def cut(members: Members, pieces: list[Piece], tensors: list[Tensor]) -> list[Te
 
 
 def blocks_of(members: Members, pieces: list[Piece]) -> Bucket:
-    """Blocks of one bucket. Master weights take the parameters' place."""
+    """Blocks of one bucket, with the state that its elements have."""
     bucket = members[pieces[0].task.parameter][0]
-    entries = [entry for entry in bucket.entries if entry.name != _core.MASTER]
-    names = [entry.name for entry in entries if entry.sharding == "like_parameter"]
-    columns = [cut(members, pieces, bucket.state(name)) for name in names]
+    places = [(members[task.parameter][1], block.local) for task, block in pieces]
+    columns = {}
+    for entry in bucket.entries:
+        whole = bucket.state(entry.name)
+        if entry.sharding == "like_parameter":
+            columns[entry.name] = cut(members, pieces, whole)
+        elif entry.sharding == "per_block":
+            columns[entry.name] = [whole[at][_scales(bucket, at, where)] for at, where in places]
+        elif entry.name == _core.ROUNDING_COUNTER:
+            columns[entry.name] = [whole[at] for at, _ in places]
+    is_random = _core.ROUNDING_COUNTER in columns
     return replace(
         bucket,
-        entries=entries,
-        originals=[bucket.originals[members[task.parameter][1]] for task, _ in pieces],
-        params=cut(members, pieces, bucket.weights),
+        entries=[entry for entry in bucket.entries if entry.name in columns],
+        originals=[bucket.originals[at] for at, _ in places],
+        params=cut(members, pieces, bucket.params),
         grads=cut(members, pieces, bucket.grads),
-        states=[dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)],
+        states=[
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ],
+        offsets=[_offset(bucket, at, where) for at, where in places] if is_random else None,
     )
+
+
+def _scales(bucket: Bucket, at: int, where: tuple[slice, ...]) -> tuple[slice, slice]:
+    """The schema allows codes only where no cut falls within a block of them."""
+    inner = bucket.params[at].shape[2:].numel()
+    start, stop = where[1].start * inner, where[1].stop * inner
+    return where[0], slice(start // _core.BLOCK, -(-stop // _core.BLOCK))
+
+
+def _offset(bucket: Bucket, at: int, where: tuple[slice, ...]) -> int:
+    shape = bucket.params[at].shape
+    within = sum(part.start * shape[axis + 1 :].numel() for axis, part in enumerate(where))
+    return within + (bucket.offsets[at] if bucket.offsets else 0)
 
 
 def parts_of(bucket: Bucket, task: _core.Task) -> dict[str, slice]:

@@ -24,7 +24,7 @@ def check_tensors(bucket: Bucket) -> None:
     if bucket.on_host and bucket.irregular and not bucket.state_dtype.is_complex:
         bucket.views(bucket.params, "weight")
         _ = bucket.grad_views
-        for name in (entry.name for entry in bucket.entries if "float" in entry.dtype):
+        for name in bucket.state_names:
             bucket.views(bucket.state(name), name)
 
 

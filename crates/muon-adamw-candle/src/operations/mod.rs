@@ -34,6 +34,7 @@ type Job<'a, 'input> = muon_adamw::backend::Job<'a, 'input, Operations>;
 impl StepBackend for Operations {
     const NAME: &'static str = "candle";
     const CHOICE: Backend = Backend::Torch;
+    const HAS_COMPACT_STORAGE: bool = false;
     type Tensor = Tensor;
     /// A variable, and its gradient.
     type Input<'a> = (&'a Var, Tensor);
@@ -60,6 +61,10 @@ impl StepBackend for Operations {
 
     fn download(tensor: &Tensor) -> Result<Cow<'_, Buffer>> {
         types::download(tensor).map(Cow::Owned).map_err(nothing_changed)
+    }
+
+    fn download_weight((var, _): &Self::Input<'_>) -> Result<Buffer> {
+        var.to_dtype(DType::F32).and_then(|it| types::download(&it)).map_err(nothing_changed)
     }
 
     fn upload(&self, index: usize, name: &str, buffer: Buffer) -> Result<Tensor> {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::access::{self, MemoryOrder, Strided};
 use super::parallel::{Team, Threads};
+use crate::options::Dtype;
 use crate::tensor::{Element, View, with_element};
 use crate::{Result, memory};
 
@@ -28,6 +29,7 @@ impl Amax {
 
 /// The largest magnitude in each tensor: 0 if it is empty, and infinity if it holds a NaN.
 pub fn amax(tensors: &[&View<'_>], threads: &dyn Threads) -> Result<Vec<f64>> {
+    tensors.iter().try_for_each(|it| it.expect("gradient", &it.layout().shape(), Dtype::FLOATS))?;
     let mut items = memory::collect(tensors.iter().map(|&view| (view, 0.0)))?;
     let elements = |(view, _): &(&View<'_>, f64)| view.layout().elements();
     access::for_each_tensor(threads, &mut items, elements, |(view, amax), team| {

@@ -1,14 +1,18 @@
 //! Work that needs no matrices: AdamW, and the pre- and post-processing of matrices that another
-//! rank orthogonalises. It takes any part of a parameter.
+//! rank orthogonalises. It takes any part of a parameter that cuts no block of codes.
 
-use super::access::{MemoryOrder, Operand};
+use super::access::{MemoryOrder, Operand, StateViews, Stored, StoredViews};
+use super::codec::Stream;
 use super::muon::{self, Momentum};
 use super::parallel::Team;
 use super::real::with_real;
 use super::{UpdateNorms, adamw};
 use crate::Result;
 use crate::options::{Dtype, Options};
+use crate::state::{MOMENTS, Moment};
 use crate::tensor::{View, ViewMut};
+
+pub(super) const MOMENTUM: (&Moment, Stream) = (&MOMENTS[0], Stream::FirstMoment);
 
 #[derive(Clone, Copy, Debug)]
 enum Rule {
@@ -23,67 +27,94 @@ pub struct ElementwiseJob<'a> {
     options: &'a Options,
     rule: Rule,
     input: Operand<View<'a>>,
-    outputs: [Option<Operand<ViewMut<'a>>>; 4],
+    outputs: [Option<Stored<'a>>; 4],
     pub(super) norms: UpdateNorms,
 }
 
 impl<'a> ElementwiseJob<'a> {
-    /// M ← μM + G, and writes the direction if there is a tensor for it.
+    /// M ← μM + G for a parameter of type `dtype`, and writes the direction if there is a tensor
+    /// for it.
     pub fn accumulate(
         options: &'a Options,
+        dtype: Dtype,
         gradient: View<'a>,
-        momentum: ViewMut<'a>,
+        mut state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
         direction: Option<ViewMut<'a>>,
     ) -> Result<Self> {
-        let direction = direction.map(|view| ("direction", view));
-        Self::new(
-            options,
-            Rule::Accumulate,
-            ("gradient", gradient),
-            ("momentum", momentum),
-            direction,
-        )
+        let (shape, dtype) = (gradient.layout().shape(), dtype.widened());
+        gradient.expect("gradient", &shape, Dtype::FLOATS)?;
+        direction.iter().try_for_each(|view| view.expect("direction", &shape, &[dtype]))?;
+        let momentum = state.moment(options, MOMENTUM, &shape, dtype)?;
+        Self::advance(options, gradient, momentum, direction)
     }
 
-    /// Decays the weight and subtracts `lr` times a finished update.
-    pub fn apply(options: &'a Options, update: View<'a>, weight: ViewMut<'a>) -> Result<Self> {
-        Self::new(options, Rule::Apply, ("update", update), ("weight", weight), None)
+    /// [`Self::accumulate`], on tensors that have been checked.
+    pub(super) fn advance(
+        options: &'a Options,
+        gradient: View<'a>,
+        momentum: StoredViews<'a>,
+        direction: Option<ViewMut<'a>>,
+    ) -> Result<Self> {
+        let order = MemoryOrder::for_walk(&momentum.own, momentum.rounds_at_random());
+        let arrange = |view| order.operand(view);
+        // SAFETY: `run` is done with the momentum before it uses the reader.
+        let reader = direction.as_ref().and_then(|_| unsafe { momentum.reader() });
+        let reader = reader.map(|views| views.arranged(arrange)).transpose()?;
+        let direction = direction.map(arrange).map(Stored::plain);
+        let outputs = [Some(momentum.arranged(arrange)?), direction, reader, None];
+        Ok(Self::new(options, Rule::Accumulate, order.operand(gradient), outputs))
+    }
+
+    /// Decays the parameter and subtracts `lr` times a finished update.
+    pub fn apply(
+        options: &'a Options,
+        update: View<'a>,
+        parameter: ViewMut<'a>,
+        mut state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
+    ) -> Result<Self> {
+        update.expect("update", &parameter.layout().shape(), Dtype::FLOATS)?;
+        let weight = state.weight(options, parameter)?;
+        let order = MemoryOrder::for_walk(&weight.own, weight.rounds_at_random());
+        let weight = weight.arranged(|view| order.operand(view))?;
+        Ok(Self::new(options, Rule::Apply, order.operand(update), [Some(weight), None, None, None]))
     }
 
     pub(super) fn adamw(
         options: &'a Options,
         step: f64,
-        weight: ViewMut<'a>,
+        parameter: ViewMut<'a>,
         gradient: View<'a>,
-        moments: impl IntoIterator<Item = ViewMut<'a>>,
+        mut state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
     ) -> Result<Self> {
-        let (rule, moments) =
-            (Rule::AdamW { step }, moments.into_iter().map(|view| ("moment", view)));
-        let job = Self::new(options, rule, ("gradient", gradient), ("weight", weight), moments)?;
-        match job.outputs.iter().flatten().count() == 3 + usize::from(options.amsgrad) {
-            true => Ok(job),
-            false => {
-                Err(crate::Error::Tensor("it needs two moments, or three under amsgrad".into()))
-            }
-        }
+        let (shape, dtype) = (parameter.layout().shape(), parameter.dtype().widened());
+        gradient.expect("gradient", &shape, Dtype::FLOATS)?;
+        let mut moment =
+            |at: usize, stream| state.moment(options, (&MOMENTS[at], stream), &shape, dtype);
+        let (first, second) = (moment(1, Stream::FirstMoment)?, moment(2, Stream::SecondMoment)?);
+        let largest = options.amsgrad.then(|| moment(3, Stream::LargestMoment)).transpose()?;
+        let weight = state.weight(options, parameter)?;
+        let is_random = [&weight, &first, &second]
+            .into_iter()
+            .chain(&largest)
+            .any(StoredViews::rounds_at_random);
+        let order = MemoryOrder::for_walk(&weight.own, is_random);
+        let arrange = |view| order.operand(view);
+        let outputs = [
+            Some(weight.arranged(arrange)?),
+            Some(first.arranged(arrange)?),
+            Some(second.arranged(arrange)?),
+            largest.map(|views| views.arranged(arrange)).transpose()?,
+        ];
+        Ok(Self::new(options, Rule::AdamW { step }, order.operand(gradient), outputs))
     }
 
-    /// Each tensor comes with its name for messages. The outputs are all `f32` or all `f64`.
     fn new(
         options: &'a Options,
         rule: Rule,
-        (role, input): (&str, View<'a>),
-        first: (&'static str, ViewMut<'a>),
-        others: impl IntoIterator<Item = (&'static str, ViewMut<'a>)>,
-    ) -> Result<Self> {
-        let (shape, dtype) = (first.1.layout().shape(), first.1.dtype().widened());
-        let (order, mut outputs) = (MemoryOrder::of(first.1.layout()), [const { None }; 4]);
-        for (output, (role, view)) in outputs.iter_mut().zip([first].into_iter().chain(others)) {
-            view.expect(role, &shape, &[dtype])?;
-            *output = Some(order.operand(view));
-        }
-        input.expect(role, &shape, Dtype::FLOATS)?;
-        Ok(Self { options, rule, input: order.operand(input), outputs, norms: Default::default() })
+        input: Operand<View<'a>>,
+        outputs: [Option<Stored<'a>>; 4],
+    ) -> Self {
+        Self { options, rule, input, outputs, norms: UpdateNorms::default() }
     }
 
     pub(super) fn elements(&self) -> usize {
@@ -92,16 +123,21 @@ impl<'a> ElementwiseJob<'a> {
 
     pub(super) fn run(&mut self, measure: bool, team: Team<'_>) {
         let (options, input) = (self.options, &self.input.whole());
-        let mut outputs = self.outputs.each_mut().map(|each| each.as_mut().map(Operand::whole_mut));
+        let mut outputs = self.outputs.each_mut().map(|each| each.as_mut().map(Stored::whole_mut));
         match (self.rule, &mut outputs) {
             (Rule::AdamW { step }, [Some(weight), Some(first), Some(second), largest]) => {
                 let (outputs, largest) = ([weight, first, second], largest.as_mut());
                 self.norms = adamw::step(options, step, input, outputs, largest, measure, team);
             }
-            (Rule::Accumulate, [Some(momentum), direction, ..]) => {
+            (Rule::Accumulate, [Some(momentum), direction, reader, _]) => {
                 with_real!(momentum.dtype, S => {
                     let rule = Momentum::<S>::new(options, None);
-                rule.run::<S>(input, Some(momentum), direction.as_mut(), team, drop);
+                    // As in a whole step, the direction comes from the codes that were stored.
+                    if reader.is_some() {
+                        rule.run::<S>(input, Some(momentum), None, team, drop);
+                    }
+                    let momentum = reader.as_mut().unwrap_or(momentum);
+                    rule.run::<S>(input, Some(momentum), direction.as_mut(), team, drop);
                 })
             }
             (Rule::Apply, [Some(weight), ..]) => {

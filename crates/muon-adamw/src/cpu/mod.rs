@@ -5,10 +5,10 @@
 mod access;
 mod adamw;
 mod amax;
+pub(crate) mod codec;
 mod elementwise;
 mod fixed_point;
 mod gemm;
-mod masters;
 mod muon;
 mod norms;
 mod parallel;
@@ -17,11 +17,11 @@ pub(crate) mod real;
 mod scratch;
 mod step;
 
+pub use access::{Rounding, StateViews};
 pub use adamw::AdamWFactors;
 pub use amax::amax;
 pub use elementwise::ElementwiseJob;
 pub use gemm::int16::InstructionSet;
-pub use masters::MasterWeight;
 pub use muon::{GRAFT_FACTOR, GRAFT_MIN_DAMPING, MuonJob, NORMUON_EPS};
 pub use norms::UpdateNorms;
 pub use parallel::{Pool, Threads};

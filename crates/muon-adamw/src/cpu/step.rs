@@ -1,68 +1,62 @@
 //! A step in two halves: one that may fail and changes nothing, and one that writes.
 
 use super::muon::Schedule;
-use super::parallel::{Threads, threads_for};
-use super::{ElementwiseJob, MasterWeight, MuonJob, UpdateNorms, access};
+use super::parallel::{Team, Threads, threads_for};
+use super::{ElementwiseJob, MuonJob, StateViews, UpdateNorms, access};
 use crate::options::Options;
-use crate::state::{ADAMW_MOMENTS, MASTER};
 use crate::tensor::{View, ViewMut};
 use crate::{Result, memory};
 
-/// The work of one step, for [`Cpu::prepare`](super::Cpu::prepare).
+/// The work of one step, for [`Cpu::prepare`](super::Cpu::prepare). It advances no counter.
 #[derive(Default)]
 pub struct Jobs<'a> {
+    /// What must be done before Muon's matrices are.
+    first: Vec<ElementwiseJob<'a>>,
     pub(super) muon: Vec<MuonJob<'a>>,
     elementwise: Vec<ElementwiseJob<'a>>,
-    masters: Vec<MasterWeight<'a>>,
 }
 
 impl<'a> Jobs<'a> {
-    /// Jobs that need no master weights.
+    /// Starts with these jobs.
     pub fn new(muon: Vec<MuonJob<'a>>, elementwise: Vec<ElementwiseJob<'a>>) -> Self {
-        Self { muon, elementwise, masters: Vec::new() }
+        Self { first: Vec::new(), muon, elementwise }
     }
 
-    /// Adds a [`MuonJob::step`]. If `state` has a master weight, the step updates that and
-    /// rounds it into the parameter.
+    /// Adds a parameter's Muon step.
+    #[inline(always)]
     pub fn add_muon(
         &mut self,
         options: &'a Options,
         parameter: ViewMut<'a>,
         gradient: View<'a>,
-        mut state: impl FnMut(&str) -> Option<ViewMut<'a>>,
+        state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
     ) -> Result<()> {
-        let weight = self.weight(parameter, state(MASTER))?;
-        let job = MuonJob::step(options, weight, gradient, state)?;
-        memory::push(&mut self.muon, job)
+        // SAFETY: both jobs stay private to `self`, and `Prepared::run` keeps their order.
+        let job = unsafe { MuonJob::step(options, parameter, gradient, state, &mut self.first) }?;
+        self.push_muon(job)
     }
 
-    /// Adds a parameter's `step`-th AdamW step, counted from 1. `state` gives its moments, and any
-    /// master weight, by name.
+    /// Adds a parameter's `step`-th AdamW step, counted from 1.
     pub fn add_adamw(
         &mut self,
         options: &'a Options,
         step: f64,
         parameter: ViewMut<'a>,
         gradient: View<'a>,
-        mut state: impl FnMut(&str) -> Option<ViewMut<'a>>,
+        state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
     ) -> Result<()> {
-        let weight = self.weight(parameter, state(MASTER))?;
-        let moments = ADAMW_MOMENTS.into_iter().map_while(state);
-        let job = ElementwiseJob::adamw(options, step, weight, gradient, moments)?;
-        memory::push(&mut self.elementwise, job)
+        self.push(ElementwiseJob::adamw(options, step, parameter, gradient, state)?)
     }
 
-    /// The tensor that a job updates.
-    fn weight(
-        &mut self,
-        parameter: ViewMut<'a>,
-        master: Option<ViewMut<'a>>,
-    ) -> Result<ViewMut<'a>> {
-        let Some(master) = master else { return Ok(parameter) };
-        // SAFETY: both views stay private to `self`, and `Prepared::run` uses one at a time.
-        let alias = unsafe { master.alias() };
-        memory::push(&mut self.masters, MasterWeight::new(parameter, alias)?)?;
-        Ok(master)
+    /// Adds a job on matrices.
+    #[inline(always)]
+    pub fn push_muon(&mut self, job: MuonJob<'a>) -> Result<()> {
+        memory::push(&mut self.muon, job)
+    }
+
+    /// Adds an element-wise job.
+    pub fn push(&mut self, job: ElementwiseJob<'a>) -> Result<()> {
+        memory::push(&mut self.elementwise, job)
     }
 }
 
@@ -85,8 +79,7 @@ impl<'a> Prepared<'a> {
     ) -> Result<Self> {
         let count = if measure { jobs.muon.len() + jobs.elementwise.len() } else { 0 };
         let norms = memory::collect(std::iter::repeat_n(UpdateNorms::default(), count))?;
-        let sizes = jobs.elementwise.iter().map(ElementwiseJob::elements);
-        let sizes = sizes.chain(jobs.masters.iter().map(MasterWeight::elements));
+        let sizes = jobs.first.iter().chain(&jobs.elementwise).map(ElementwiseJob::elements);
         threads_for(threads, sizes.map(access::pass_cost).sum()).start();
         Ok(Self { jobs, schedule, measure, norms })
     }
@@ -96,18 +89,14 @@ impl<'a> Prepared<'a> {
     /// the order of their adding.
     pub fn run(self, threads: &dyn Threads) -> Vec<UpdateNorms> {
         let Self { jobs, schedule, measure, mut norms } = self;
-        let Jobs { mut muon, mut elementwise, mut masters } = jobs;
-        MasterWeight::take_outside_writes(&mut masters, threads);
+        let Jobs { mut first, mut muon, mut elementwise } = jobs;
+        let run = |jobs: &mut [ElementwiseJob<'_>]| {
+            let run = |job: &mut ElementwiseJob<'_>, team: Team<'_>| job.run(measure, team);
+            access::for_each_tensor(threads, jobs, ElementwiseJob::elements, run);
+        };
+        run(&mut first);
         schedule.run(&mut muon, &mut norms, threads);
-        access::for_each_tensor(
-            threads,
-            &mut elementwise,
-            ElementwiseJob::elements,
-            |job, team| {
-                job.run(measure, team);
-            },
-        );
-        MasterWeight::round_into_parameters(&mut masters, threads);
+        run(&mut elementwise);
         let others = norms.iter_mut().skip(muon.len()).zip(&elementwise);
         others.for_each(|(norms, job)| *norms = job.norms);
         norms

@@ -9,8 +9,8 @@ use std::path::Path;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensors};
 
-use super::{Buffer, Values};
-use crate::{Error, Result};
+use super::buffer::{Buffer, Elements};
+use crate::{Error, Result, options};
 
 /// The metadata entry that holds the header.
 const HEADER: &str = "muon_adamw";
@@ -21,24 +21,28 @@ const MOST_METADATA_BYTES: usize = 100_000_000;
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
+/// The types that state can have.
+const DTYPES: [(options::Dtype, Dtype); 7] = [
+    (options::Dtype::Float32, Dtype::F32),
+    (options::Dtype::Float64, Dtype::F64),
+    (options::Dtype::BFloat16, Dtype::BF16),
+    (options::Dtype::Int8, Dtype::I8),
+    (options::Dtype::UInt8, Dtype::U8),
+    (options::Dtype::Int16, Dtype::I16),
+    (options::Dtype::Int32, Dtype::I32),
+];
+
 /// A tensor of the file that borrows the buffer's elements.
 pub(super) fn tensor(Buffer { shape, values }: &Buffer) -> Result<TensorView<'_>> {
-    let (dtype, bytes) = match values {
-        Values::F32(values) => (Dtype::F32, bytemuck::cast_slice(values)),
-        Values::F64(values) => (Dtype::F64, bytemuck::cast_slice(values)),
-    };
-    TensorView::new(dtype, shape.clone(), bytes).map_err(cannot_encode)
+    let known = DTYPES.iter().find(|(ours, _)| *ours == values.dtype());
+    let &(_, dtype) = known.ok_or_else(|| cannot_encode(values.dtype().name()))?;
+    TensorView::new(dtype, shape.clone(), values.bytes()).map_err(cannot_encode)
 }
 
-/// A tensor's elements, if it has a type that state can have. Its bytes may be unaligned.
-pub(super) fn elements(tensor: &TensorView<'_>) -> Option<impl Iterator<Item = f64>> {
-    let (single, double) = match tensor.dtype() {
-        Dtype::F32 => (tensor.data().as_chunks().0, &[][..]),
-        Dtype::F64 => (&[][..], tensor.data().as_chunks().0),
-        _ => return None,
-    };
-    let single = single.iter().map(|&raw| f32::from_le_bytes(raw).into());
-    Some(single.chain(double.iter().map(|&raw| f64::from_le_bytes(raw))))
+/// A tensor's elements, if it has a type that state can have.
+pub(super) fn elements<'a>(tensor: &TensorView<'a>) -> Option<Elements<'a>> {
+    let &(dtype, _) = DTYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype())?;
+    Some(Elements { dtype, bytes: tensor.data() })
 }
 
 /// The contents of a checkpoint.

@@ -15,6 +15,8 @@ pub trait StepBackend: Sized {
     const NAME: &'static str;
     /// The `ns_backend` that asks for it, besides [`Backend::Auto`].
     const CHOICE: Backend;
+    /// Whether it has `state_dtype` and `compact_master`.
+    const HAS_COMPACT_STORAGE: bool;
     /// A tensor of state.
     type Tensor;
     /// What the caller gives for one parameter in a step.
@@ -34,6 +36,9 @@ pub trait StepBackend: Sized {
 
     /// A tensor of state in host memory, for a checkpoint.
     fn download(tensor: &Self::Tensor) -> Result<Cow<'_, Buffer>>;
+
+    /// A parameter's elements in host memory, as float32.
+    fn download_weight(input: &Self::Input<'_>) -> Result<Buffer>;
 
     /// Turns a buffer into the state entry `name` of the parameter with this index.
     fn upload(&self, index: usize, name: &str, buffer: Buffer) -> Result<Self::Tensor>;

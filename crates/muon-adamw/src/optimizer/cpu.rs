@@ -6,10 +6,10 @@ use std::convert::Infallible;
 use super::backend::{Job, PreparedStep, StepBackend};
 use super::update::Views;
 use super::{Buffer, Config, State, Values};
-use crate::cpu::{self, Cpu, InstructionSet, Jobs, Pool, UpdateNorms};
+use crate::cpu::{self, Cpu, InstructionSet, Jobs, Pool, Rounding, StateViews, UpdateNorms};
 use crate::error::quoted;
 use crate::options::Backend;
-use crate::state::STEP;
+use crate::state::{ROUNDING_COUNTER, STEP};
 use crate::tensor::overlap;
 use crate::{Result, memory};
 
@@ -32,6 +32,7 @@ impl CpuBackend {
 impl StepBackend for CpuBackend {
     const NAME: &'static str = "native";
     const CHOICE: Backend = Backend::Native;
+    const HAS_COMPACT_STORAGE: bool = true;
     type Tensor = Buffer;
     type Input<'a> = Views<'a>;
 
@@ -55,16 +56,22 @@ impl StepBackend for CpuBackend {
         measure: bool,
     ) -> Result<impl PreparedStep> {
         let (mut kernels, mut groups, mut steps) = (Jobs::default(), Vec::new(), Vec::new());
+        let mut counters = Vec::new();
         for Job { group, options, input: (weight, gradient), state, .. } in jobs {
-            let (mut views, mut step) = (State::new(), None);
+            let (mut views, mut step, mut counter) = (State::new(), None, None);
             for (name, buffer) in state.iter_mut() {
                 match (name, buffer) {
                     (STEP, Buffer { values: Values::F32(count), .. }) => step = count.first_mut(),
+                    (ROUNDING_COUNTER, Buffer { values: Values::I32(count), .. }) => {
+                        counter = Some(count[0]);
+                        memory::push(&mut counters, &mut count[0])?;
+                    }
                     (_, buffer) => drop(views.insert(name, buffer.view()?)),
                 }
             }
             let (weight, gradient) = (weight.reborrow(), gradient.reborrow());
-            let state = |name: &str| views.remove(name);
+            let rounding = counter.map(|counter| Rounding { counter, offset: 0 });
+            let state = StateViews::new(|name| views.remove(name), rounding);
             if let Some(step) = step {
                 kernels.add_adamw(options, f64::from(*step) + 1.0, weight, gradient, state)?;
                 memory::push(&mut steps, (*group, step))?;
@@ -74,11 +81,16 @@ impl StepBackend for CpuBackend {
             }
         }
         let kernels = self.cpu.prepare(kernels, measure, &self.pool)?;
-        Ok(Prepared { kernels, pool: self.pool, muon_groups: groups, adamw_steps: steps })
+        Ok(Prepared { kernels, pool: self.pool, muon_groups: groups, adamw_steps: steps, counters })
     }
 
     fn download(tensor: &Buffer) -> Result<Cow<'_, Buffer>> {
         Ok(Cow::Borrowed(tensor))
+    }
+
+    fn download_weight((weight, _): &Views<'_>) -> Result<Buffer> {
+        let values = Values::F32(weight.to_f32()?);
+        Ok(Buffer { shape: weight.layout().shape().to_vec(), values })
     }
 
     fn upload(&self, _: usize, _: &str, buffer: Buffer) -> Result<Buffer> {
@@ -97,6 +109,7 @@ struct Prepared<'a> {
     muon_groups: Vec<usize>,
     /// The group and the step count of each AdamW job.
     adamw_steps: Vec<(usize, &'a mut f32)>,
+    counters: Vec<&'a mut i32>,
 }
 
 impl PreparedStep for Prepared<'_> {
@@ -110,6 +123,7 @@ impl PreparedStep for Prepared<'_> {
         let groups = self.muon_groups.into_iter().chain(self.adamw_steps.iter().map(|it| it.0));
         groups.zip(norms).for_each(|(group, norms)| record(group, norms));
         self.adamw_steps.into_iter().for_each(|(_, step)| *step += 1.0);
+        self.counters.into_iter().for_each(|counter| *counter = counter.wrapping_add(1));
         Ok(())
     }
 }

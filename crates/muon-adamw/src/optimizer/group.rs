@@ -15,7 +15,8 @@ pub struct Parameter {
     pub name: String,
     /// Its shape.
     pub shape: Vec<usize>,
-    /// Its element type. Half precision needs [`Options::master_weights`].
+    /// Its element type. Half precision needs [`Options::master_weights`] or
+    /// [`Options::compact_master`].
     pub dtype: Dtype,
 }
 
@@ -84,7 +85,7 @@ impl Group {
     }
 
     /// The groups of a routing of `model`. A tied parameter goes by its first name. Groups with
-    /// half-precision parameters get `master_weights`.
+    /// half-precision parameters get `master_weights`, unless `defaults` has a `compact_master`.
     pub fn routed(
         model: &[Description],
         routing: &Routing,
@@ -106,7 +107,8 @@ impl Group {
             let first = &routing.routes()[members[0]];
             let parameters: Vec<_> = members.iter().map(parameter).collect();
             let mut options = first.options(defaults);
-            options.master_weights |= parameters.iter().any(Parameter::is_half_precision);
+            options.master_weights |= options.compact_master.is_none()
+                && parameters.iter().any(Parameter::is_half_precision);
             Self { name: first.logical_group().into(), options, parameters }
         };
         Ok(routing.groups().into_iter().map(group).collect())
@@ -135,6 +137,20 @@ impl Group {
         )))
     }
 
+    /// For a back end that keeps all state in float32 or float64.
+    pub(super) fn refuse_compact_storage(&self, index: usize) -> Result<()> {
+        for parameter in &self.parameters {
+            if parameter.schema(&self.options)?.iter().any(|entry| entry.dtype < Dtype::Float32) {
+                return Err(Error::Unsupported(format!(
+                    "{}: only the native CPU back end has state_dtype and compact_master; leave \
+                     both None, or train on the CPU with ns_backend='auto'",
+                    self.label(index)
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Checks that group `index` could be stepped with `options`.
     pub(super) fn check(&self, index: usize, options: &Options) -> Result<()> {
         self.check_options(index, options)?;
@@ -152,7 +168,10 @@ impl Group {
                     parameter.dtype.name()
                 )));
             }
-            let located = |error| Error::Geometry(format!("{}: {error}", label()));
+            let located = |error| match error {
+                Error::Tensor(problem) => Error::Tensor(format!("{}: {problem}", label())),
+                other => Error::Geometry(format!("{}: {other}", label())),
+            };
             parameter.schema(options).map(drop).map_err(located)
         })
     }

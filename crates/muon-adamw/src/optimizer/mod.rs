@@ -3,6 +3,7 @@
 mod archive;
 pub mod backend;
 mod buffer;
+mod conversion;
 mod counters;
 mod cpu;
 mod group;
@@ -102,6 +103,9 @@ impl<B: StepBackend> MuonAdamW<B> {
         let index = self.groups.len();
         group.check(index, &group.options)?;
         group.check_backend(index, B::CHOICE)?;
+        if !B::HAS_COMPACT_STORAGE {
+            group.refuse_compact_storage(index)?;
+        }
         let mut indices = HashMap::new();
         for (next, Parameter { name, .. }) in (self.states.len()..).zip(&group.parameters) {
             if self.indices.contains_key(name) || indices.insert(name.clone(), next).is_some() {
@@ -162,13 +166,15 @@ impl<B: StepBackend> MuonAdamW<B> {
     }
 
     /// Calls `change` with each group's name and options, and keeps all changes or none. The
-    /// algorithm, the geometry and the back end are fixed. An option that is off during a step,
+    /// algorithm, the geometry, the storage and the back end are fixed. An option that is off during a step,
     /// such as `amsgrad`, loses its state.
     pub fn change_options(&mut self, mut change: impl FnMut(&str, &mut Options)) -> Result<()> {
         let changed = self.groups.iter().enumerate().map(|(index, group)| {
             let mut options = group.options.clone();
             change(&group.name, &mut options);
-            let mut fixed = STRUCTURE.into_iter().chain(["ns_backend"]);
+            let master = options.compact_master.or(group.options.compact_master);
+            let storage = ["state_dtype"].into_iter().chain(master.map(|_| "master_weights"));
+            let mut fixed = STRUCTURE.into_iter().chain(["ns_backend"]).chain(storage);
             if let Some(name) = fixed.find(|name| options.get(name) != group.options.get(name)) {
                 let label = group.label(index);
                 let problem = format!("{label}: {name} cannot change; build a new optimizer");

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::archive::{self, Archive, cannot_encode, damaged};
 use super::backend::StepBackend;
+use super::conversion::convert;
 use super::counters::{Counters, GroupCounters};
-use super::{Buffer, Group, MuonAdamW, Parameter, State};
+use super::{Group, MuonAdamW, Parameter, State};
 use crate::checkpoint::{self, FORMAT_KEY, FORMAT_VERSION, LiveGroup, SavedGroup};
 use crate::options::{Setting, Settings};
 use crate::state::COUNTERS;
@@ -69,7 +70,7 @@ impl<B: StepBackend> MuonAdamW<B> {
     }
 
     /// Loads a checkpoint, or says all that does not fit. The next step then has the same bits as
-    /// the one that the saved optimizer would have taken.
+    /// the one that the saved optimizer would have taken, if both store their state alike.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.load_bytes(&std::fs::read(&path).map_err(io_error("read", path.as_ref()))?)
     }
@@ -97,12 +98,9 @@ impl<B: StepBackend> MuonAdamW<B> {
             (counters.skipped_steps, counters.skips_in_a_row) = (skipped, in_a_row);
             for parameter in &group.parameters {
                 let (mut state, tensors) = (State::new(), saved_states.get(&*parameter.name));
-                for entry in parameter.schema(&group.options)? {
-                    let tensor = tensors.and_then(|it| it.get(entry.name));
-                    if let Some(elements) = tensor.and_then(|it| archive::elements(it)) {
-                        let (index, buffer) = (states.len(), Buffer::new(&entry, elements)?);
-                        state.insert(entry.name, self.backend.upload(index, entry.name, buffer)?);
-                    }
+                let saved = |name: &str| archive::elements(tensors?.get(name)?);
+                for (name, buffer) in convert(&parameter.schema(&group.options)?, saved)? {
+                    state.insert(name, self.backend.upload(states.len(), name, buffer)?);
                 }
                 states.push(state);
             }

@@ -1,9 +1,9 @@
 //! The step, on any back end: resolve, validate, reserve, write.
 
 use super::backend::{Job, PreparedStep, StepBackend, StepState};
-use super::{Buffer, Group, MuonAdamW, OnNonFinite, State};
+use super::{Buffer, Group, MuonAdamW, OnNonFinite, State, conversion};
 use crate::memory::try_collect;
-use crate::state::{Initial, MOMENTUM, MOST_SKIPS_IN_A_ROW};
+use crate::state::{Initial, MOMENTUM, MOST_SKIPS_IN_A_ROW, REMAINDER, rounding_seed};
 use crate::{Error, NonFinite, Result};
 
 /// What became of a step.
@@ -86,12 +86,18 @@ fn resolve<'a, 'input, B: StepBackend>(
 fn reserve_state<B: StepBackend>(backend: &B, job: &mut Job<'_, '_, B>) -> Result<()> {
     for entry in &job.state.schema {
         if !job.state.stored.contains_key(entry.name) {
-            let buffer = match entry.initial {
-                Initial::Graft if job.state.stored.contains_key(MOMENTUM) => {
-                    let row = [0.0, 0.0, 1.0 / (1.0 - job.options.momentum)];
-                    Buffer::new(entry, row.into_iter().cycle())?
+            let remainder = job.state.stored.get(REMAINDER);
+            let buffer = match (entry.initial, remainder) {
+                (Initial::Parameter, Some(remainder)) => {
+                    let weight = B::download_weight(&job.input)?;
+                    conversion::master(entry, &weight, &*B::download(remainder)?)?
                 }
-                _ => Buffer::new(entry, std::iter::repeat(0.0))?,
+                (Initial::Seed, _) => Buffer::new(entry, |_| rounding_seed(job.index).into())?,
+                (Initial::Graft, _) if job.state.stored.contains_key(MOMENTUM) => {
+                    let row = [0.0, 0.0, 1.0 / (1.0 - job.options.momentum)];
+                    Buffer::new(entry, |at| row[at % 3])?
+                }
+                _ => Buffer::new(entry, |_| 0.0)?,
             };
             job.state.added.insert(entry.name, backend.upload(job.index, entry.name, buffer)?);
         }

@@ -1,4 +1,4 @@
-//! The four types that a tensor can hold, and conversions between them.
+//! The four types that a weight or a gradient can hold, and conversions between them.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -27,7 +27,7 @@ pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
 }
 
 macro_rules! element {
-    ($type:ty, $dtype:ident, $bits:ty, $cast:ident, $from_f32:expr, $from_f64:expr) => {
+    ($type:ty, $dtype:ident, $bits:ty, $cast:ident, $widen:expr, $from_f32:expr, $from_f64:expr) => {
         impl sealed::Sealed for $type {}
         impl Element for $type {
             const DTYPE: Dtype = Dtype::$dtype;
@@ -39,7 +39,7 @@ macro_rules! element {
             }
             #[inline(always)]
             fn cast<E: Element>(self) -> E {
-                E::$cast(self.into())
+                E::$cast($widen(self))
             }
             #[inline(always)]
             fn from_f32(value: f32) -> Self {
@@ -53,10 +53,22 @@ macro_rules! element {
     };
 }
 
-element!(bf16, BFloat16, i16, from_f32, bf16::from_f32, bf16::from_f64);
-element!(f16, Float16, i16, from_f32, f16::from_f32, f16::from_f64);
-element!(f32, Float32, i32, from_f32, f32::from, |value| value as f32);
-element!(f64, Float64, i64, from_f64, f64::from, f64::from);
+// These two vectorise better than `half`'s own, which branch.
+#[inline(always)]
+fn widen_bfloat16(value: bf16) -> f32 {
+    f32::from_bits(u32::from(value.to_bits()) << 16)
+}
+
+#[inline(always)]
+fn round_to_bfloat16(value: f32) -> bf16 {
+    let bits = if value.is_nan() { f32::NAN } else { value }.to_bits();
+    bf16::from_bits(((bits + 0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
+}
+
+element!(bf16, BFloat16, i16, from_f32, widen_bfloat16, round_to_bfloat16, bf16::from_f64);
+element!(f16, Float16, i16, from_f32, f32::from, f16::from_f32, f16::from_f64);
+element!(f32, Float32, i32, from_f32, f32::from, f32::from, |value| value as f32);
+element!(f64, Float64, i64, from_f64, f64::from, f64::from, f64::from);
 
 /// Evaluates `$body` with `$type` as the element type that `$dtype` names.
 macro_rules! with_element {

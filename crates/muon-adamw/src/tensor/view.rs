@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 
 use super::overlap::Region;
-use super::{Element, Layout};
+use super::{Element, Layout, offset, with_element};
 use crate::error::tuple;
 use crate::options::Dtype;
-use crate::{Error, Result};
+use crate::state::{ROUNDING_COUNTER, STEP};
+use crate::{Error, Result, memory};
 
 /// A tensor that may be read.
 #[derive(Debug)]
@@ -62,6 +63,14 @@ impl<'a> View<'a> {
         View { layout: self.layout.clone(), ..*self }
     }
 
+    /// A second view for as long as the first could live.
+    ///
+    /// # Safety
+    /// It must not outlive a [`ViewMut`]'s loan of the first.
+    pub(crate) unsafe fn duplicate(&self) -> Self {
+        Self { layout: self.layout.clone(), ..*self }
+    }
+
     /// The element type.
     pub fn dtype(&self) -> Dtype {
         self.dtype
@@ -82,6 +91,14 @@ impl<'a> View<'a> {
             return Ok(());
         };
         Err(Error::Tensor(format!("its {role} {problem}")))
+    }
+
+    /// The element of a rounding counter. It fails for any other kind of tensor.
+    #[doc(hidden)]
+    pub fn counter(&self) -> Result<i32> {
+        self.expect(ROUNDING_COUNTER, &[], &[Dtype::Int32])?;
+        // SAFETY: the view has this one element.
+        Ok(unsafe { *self.pointer.cast() })
     }
 
     /// Its memory, for [`crate::tensor::overlap::find`].
@@ -105,6 +122,16 @@ impl<'a> View<'a> {
         Self { layout, ..self }
     }
 
+    /// A row-major copy of floating-point elements.
+    pub(crate) fn to_f32(&self) -> Result<Vec<f32>> {
+        memory::collect((0..self.layout.elements()).map(|at| {
+            // SAFETY: that is the offset of an element, and nothing writes to it during the call.
+            with_element!(self.dtype, E => unsafe {
+                (*self.pointer.cast::<E>().add(offset(&self.layout.0, at))).cast()
+            })
+        }))
+    }
+
     pub(crate) fn pointer(&self) -> *mut u8 {
         self.pointer
     }
@@ -120,6 +147,30 @@ impl<'a> ViewMut<'a> {
         let (pointer, room) = (data.as_mut_ptr().cast(), data.len());
         // SAFETY: the slice is borrowed exclusively for 'a.
         unsafe { Self::from_view(View::from_raw(pointer, room, E::DTYPE, layout)?) }
+    }
+
+    /// A view of state, whose elements may be integers. It also fails if `data` is misaligned.
+    pub fn of_bytes(data: &'a mut [u8], dtype: Dtype, layout: Layout) -> Result<Self> {
+        let (pointer, room) = (data.as_mut_ptr(), data.len() / dtype.size());
+        // SAFETY: the slice is borrowed exclusively for 'a, and all bits are valid in every type.
+        unsafe { Self::from_view(View::from_raw(pointer, room, dtype, layout)?) }
+    }
+
+    /// A view without memory, whose offsets are the row-major positions of this shape.
+    ///
+    /// # Safety
+    /// Its elements must never be read or written.
+    pub(crate) unsafe fn positions(shape: &[usize]) -> Self {
+        let (pointer, layout) = (std::ptr::null_mut(), Layout::contiguous(shape));
+        Self(View { pointer, dtype: Dtype::Int8, layout, buffer: PhantomData })
+    }
+
+    /// The element of AdamW's step count. It fails for any other kind of tensor.
+    #[doc(hidden)]
+    pub fn into_step_count(self) -> Result<&'a mut f32> {
+        self.expect(STEP, &[], &[Dtype::Float32])?;
+        // SAFETY: the view has this one element, and is used up.
+        Ok(unsafe { &mut *self.0.pointer.cast() })
     }
 
     /// Allows writes through a view. Fails if its layout overlaps itself.
@@ -142,7 +193,8 @@ impl<'a> ViewMut<'a> {
     /// # Safety
     /// The two must never be in use at once.
     pub(crate) unsafe fn alias(&self) -> Self {
-        Self(View { layout: self.layout.clone(), ..self.0 })
+        // SAFETY: the caller's promise.
+        Self(unsafe { self.0.duplicate() })
     }
 
     /// The same tensor, for a shorter time.

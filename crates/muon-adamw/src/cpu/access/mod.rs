@@ -2,13 +2,18 @@
 //!
 //! An [`Operand`] is a tensor whose axes are grouped into rows and columns, when a step is
 //! prepared. [`Strided`] is one matrix of it, and [`fold`] walks several of those together.
+//! [`Stored`] is an operand that may be kept in a compact form, which the walk decodes and encodes.
 
 mod cursor;
+mod encoded;
 mod operand;
+mod stored;
 mod strided;
 mod walk;
 
 pub(super) use operand::{MemoryOrder, Operand};
+pub use stored::{Rounding, StateViews};
+pub(super) use stored::{Stored, StoredViews};
 pub(super) use strided::{Order, Span, Strided, StridedMut, Window};
 pub(super) use walk::{fold, for_each};
 

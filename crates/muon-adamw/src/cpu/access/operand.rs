@@ -5,10 +5,11 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use super::{Order, Strided, StridedMut};
+use super::{Order, Strided};
 use crate::geometry::Matrix;
 use crate::options::Dtype;
-use crate::tensor::{AnyView, Axis, Layout, ViewMut};
+use crate::state;
+use crate::tensor::{AnyView, Axis, Layout, View};
 
 /// Shorter rows cost more to start than to compute.
 const MIN_COLUMNS: usize = 32;
@@ -87,13 +88,6 @@ impl<V: AnyView> Operand<V> {
     }
 }
 
-impl Operand<ViewMut<'_>> {
-    pub fn whole_mut(&mut self) -> StridedMut<'_> {
-        // SAFETY: the view is writable, and borrowed exclusively.
-        unsafe { self.whole().into_mut() }
-    }
-}
-
 /// Lays out tensors of one shape for element-wise work, so that it runs through the memory of one
 /// of them from start to end.
 pub(in crate::cpu) struct MemoryOrder {
@@ -113,6 +107,15 @@ impl MemoryOrder {
             *(if is_row_axis { &mut rows } else { &mut columns }) *= layout[at].size;
         }
         Self { axes, shape: [rows, columns] }
+    }
+
+    /// The order of the view's memory, or row-major order, in which blocks and random bits run.
+    pub fn for_walk(view: &View<'_>, row_major: bool) -> Self {
+        let shape = view.layout().shape();
+        match row_major {
+            true => Self { axes: (0..shape.len()).collect(), shape: state::block_rows(&shape) },
+            false => Self::of(view.layout()),
+        }
     }
 
     #[inline]

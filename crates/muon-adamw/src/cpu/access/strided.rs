@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, Range};
 
+use super::encoded::{Encoding, Scheme};
 use crate::cpu::real::with_real;
 use crate::geometry::Matrix;
 use crate::options::Dtype;
@@ -56,6 +57,8 @@ pub(in crate::cpu) struct Strided<'a> {
     pub(super) source: Option<Source<'a>>,
     /// Whether kernels need its old values.
     pub(super) is_read: bool,
+    /// How its elements stand for float32 values, unless they are the values themselves.
+    pub(super) encoding: Option<&'a Encoding<'a>>,
     /// If one matrix of a walk has this, the walk covers only that part of them all.
     pub(super) window: Option<&'a Window>,
 }
@@ -123,6 +126,7 @@ impl<'a> Strided<'a> {
             strides: source.strides(),
             source: Some(source),
             is_read: true,
+            encoding: None,
             window: None,
         }
     }
@@ -148,6 +152,30 @@ impl<'a> Strided<'a> {
             true => Span { address, bytes: bytes * rows, rows: 1, stride },
             false => Span { address, bytes, rows, stride },
         }
+    }
+
+    /// Whether an earlier pass has updated it, so that what a kernel writes to it is dropped.
+    pub fn is_settled(&self) -> bool {
+        self.encoding.is_some_and(|encoding| matches!(encoding.scheme, Scheme::Blocks(_, None)))
+    }
+
+    /// The same elements of its encoding's companion.
+    #[inline(always)]
+    pub(super) fn companion(&self) -> Option<Self> {
+        let (encoding, source) = self.encoding.zip(self.source.as_ref())?;
+        Some(encoding.companion.matrix(source.matrix, source.order))
+    }
+
+    /// Whether its rows follow one another in memory, and so do its companion's.
+    #[inline(always)]
+    pub(super) fn is_contiguous(&self) -> bool {
+        let packed = [Some(self.shape[1]), Some(1)];
+        self.strides == packed && self.companion().is_none_or(|other| other.strides == packed)
+    }
+
+    /// Whether another matrix of its shape has its elements at the same distances.
+    pub(super) fn is_spaced_like(&self, other: &Self) -> bool {
+        self.source.as_ref().map(|it| it.axes) == other.source.as_ref().map(|it| it.axes)
     }
 
     #[inline(always)]
@@ -177,6 +205,7 @@ impl<'a> StridedMut<'a> {
             source: None,
             is_read: true,
             window: None,
+            encoding: None,
         })
     }
 

@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::ptr::{null_mut, slice_from_raw_parts_mut};
 
 use super::cursor::{Cursor, MAX_WIDTH, Patch, Staging};
+use super::encoded::Encoding;
 use super::{Strided, StridedMut};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::vectorized;
+use crate::state::BLOCK;
 use crate::tensor::Element;
 
 const PATCH_ELEMENTS: usize = 1 << 15;
@@ -66,8 +68,8 @@ pub(in crate::cpu) fn fold<A, B, C, T, const R: usize, const W: usize, const X: 
                         let first = load(&mut b, row, width).map(|slice| &mut *slice);
                         let second = load(&mut c, row, width).map(|slice| &mut *slice);
                         value = kernel(value, inputs, first, second);
-                        b.iter_mut().for_each(|cursor| cursor.store(width));
-                        c.iter_mut().for_each(|cursor| cursor.store(width));
+                        b.iter_mut().for_each(|cursor| cursor.store(row));
+                        c.iter_mut().for_each(|cursor| cursor.store(row));
                     }
                 }
                 finish(value);
@@ -87,7 +89,7 @@ unsafe fn load<S: Element, const N: usize>(
     let mut slices = [slice_from_raw_parts_mut(null_mut(), 0); N];
     for (slice, cursor) in slices.iter_mut().zip(cursors) {
         // SAFETY: the caller's promise.
-        *slice = slice_from_raw_parts_mut(unsafe { cursor.load(row, width) }, width);
+        *slice = slice_from_raw_parts_mut(unsafe { cursor.load(row) }, width);
     }
     slices
 }
@@ -107,7 +109,9 @@ fn for_each_patch<'a>(
     let (start, end) = (rows.start * shape[1], rows.end * shape[1]);
     let is_contiguous = columns.len() == shape[1]
         && start.is_multiple_of(SMALL_PATCH)
-        && matrices.all(|matrix| matrix.strides == [Some(shape[1]), Some(1)]);
+        && matrices.all(|matrix| {
+            matrix.is_contiguous() && matrix.encoding.is_none_or(Encoding::may_flatten)
+        });
     let flattened = is_contiguous.then_some(end);
     let max_width = if is_contiguous && !converts { SMALL_PATCH } else { MAX_WIDTH };
     let [rows, columns] = match is_contiguous {
@@ -120,7 +124,7 @@ fn for_each_patch<'a>(
         _ => {
             let team = team.for_elements(elements);
             let across = columns.len().div_ceil(max_width);
-            let width = columns.len().div_ceil(across).next_multiple_of(16);
+            let width = columns.len().div_ceil(across).next_multiple_of(BLOCK);
             let height = (PATCH_ELEMENTS / width).min(rows.len().div_ceil(team.grow(rows.len())));
             let across = columns.len().div_ceil(width);
             let part = |all: &Range<usize>, index: usize, size: usize| {

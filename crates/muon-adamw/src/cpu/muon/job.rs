@@ -1,11 +1,12 @@
 //! One parameter's Muon work, with its tensors checked against each other.
 
-use crate::cpu::access::{Operand, Order, Strided, StridedMut};
+use crate::cpu::access::{Operand, Order, StateViews, Stored, Strided, StridedMut};
+use crate::cpu::elementwise::{ElementwiseJob, MOMENTUM};
 use crate::geometry::{Geometry, Matrix};
 use crate::options::{Dtype, Options};
 use crate::state::{self, Placement};
-use crate::tensor::{View, ViewMut};
-use crate::{Error, Result, memory};
+use crate::tensor::{AnyView, View, ViewMut};
+use crate::{Result, memory};
 
 /// The Muon work on one parameter.
 #[derive(Debug)]
@@ -14,11 +15,11 @@ pub struct MuonJob<'a> {
     pub(super) geometry: Geometry,
     /// The gradient, or without `momentum` the finished direction.
     input: Operand<View<'a>>,
-    momentum: Option<Operand<ViewMut<'a>>>,
+    momentum: Option<Stored<'a>>,
     /// The rest of the state, which is usually nothing.
     state: Vec<Named<'a>>,
     /// The weight, or without `momentum` the tensor that receives the update.
-    output: Operand<ViewMut<'a>>,
+    output: Stored<'a>,
 }
 
 type Named<'a> = (&'static str, Placement, Operand<ViewMut<'a>>);
@@ -43,13 +44,12 @@ pub(super) struct MatrixJob<'a> {
 pub(super) struct MatrixState<'a> {
     all: &'a [Named<'a>],
     matrix: Matrix,
-    order: Order,
 }
 
 impl MatrixJob<'_> {
     /// The type that the direction is formed in.
     pub fn dtype(&self) -> Dtype {
-        self.momentum.as_ref().map_or(self.input.dtype, |momentum| momentum.dtype)
+        self.momentum.as_ref().map_or(self.input.dtype, |momentum| momentum.dtype.widened())
     }
 }
 
@@ -61,7 +61,6 @@ impl MatrixState<'_> {
         let mut rows = self.matrix;
         rows.columns = all.columns();
         let share = match placement {
-            Placement::LikeParameter => all.matrix(rows, self.order),
             Placement::PerRow => all.matrix(rows, Order::RowMajor),
             _ => all.matrix(Matrix::row(rows.index, rows.columns), Order::RowMajor),
         };
@@ -71,21 +70,37 @@ impl MatrixState<'_> {
 }
 
 impl<'a> MuonJob<'a> {
-    /// A whole step: accumulate the momentum, orthogonalise, and decay and update `weight`. `state`
-    /// is asked once for each entry of the [schema](state::schema) but the master weight. The
-    /// weight and the momentum are both `f32` or both `f64`.
+    /// A whole step: accumulate the momentum, orthogonalise, and decay and update `parameter`.
+    /// Momentum in blocks is accumulated by a second job, which is pushed to `first`.
+    ///
+    /// # Safety
+    /// That job must have run before this one does, and neither may outlive the other's tensors.
     #[inline(always)]
-    pub fn step(
+    pub(in crate::cpu) unsafe fn step(
         options: &'a Options,
-        weight: ViewMut<'a>,
+        parameter: ViewMut<'a>,
         gradient: View<'a>,
-        mut state: impl FnMut(&str) -> Option<ViewMut<'a>>,
+        mut state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
+        first: &mut Vec<ElementwiseJob<'a>>,
     ) -> Result<Self> {
-        let (shape, dtype) = (weight.layout().shape(), weight.dtype().widened());
-        weight.expect("weight", &shape, &[dtype])?;
-        let momentum = state(state::MOMENTUM).ok_or_else(|| missing(state::MOMENTUM))?;
-        momentum.expect(state::MOMENTUM, &shape, &[dtype])?;
-        Self::new(options, gradient, Some(momentum), state, weight)
+        let (shape, dtype) = (parameter.layout().shape(), parameter.dtype().widened());
+        let geometry = Geometry::new(&shape, options)?;
+        let arrange = |view| arranged(view, &geometry);
+        gradient.expect("gradient", &shape, Dtype::FLOATS)?;
+        let weight = state.weight(options, parameter)?.arranged(arrange)?;
+        let views = state.moment(options, MOMENTUM, &shape, dtype)?;
+        // SAFETY: the caller runs one job after the other.
+        let momentum = match unsafe { views.reader() } {
+            Some(reader) => {
+                // SAFETY: it has the gradient's own lifetime.
+                let gradient = unsafe { gradient.duplicate() };
+                memory::push(first, ElementwiseJob::advance(options, gradient, views, None)?)?;
+                reader
+            }
+            None => views,
+        };
+        let momentum = momentum.arranged(arrange)?;
+        Self::new(options, geometry, gradient, Some(momentum), state, weight)
     }
 
     /// The middle of a step alone: writes to `update` the matrices of `direction`, orthogonalised,
@@ -98,40 +113,31 @@ impl<'a> MuonJob<'a> {
         update: ViewMut<'a>,
         state: impl FnMut(&str) -> Option<ViewMut<'a>>,
     ) -> Result<Self> {
-        Self::new(options, direction, None, state, update)
+        let shape = update.layout().shape();
+        let geometry = Geometry::new(&shape, options)?;
+        direction.expect("direction", &shape, Dtype::FLOATS)?;
+        update.expect("update", &shape, Dtype::FLOATS)?;
+        let output = Stored::plain(arranged(update, &geometry));
+        Self::new(options, geometry, direction, None, StateViews::new(state, None), output)
     }
 
     #[inline(always)]
     fn new(
         options: &'a Options,
+        geometry: Geometry,
         input: View<'a>,
-        momentum: Option<ViewMut<'a>>,
-        mut find: impl FnMut(&str) -> Option<ViewMut<'a>>,
-        output: ViewMut<'a>,
+        momentum: Option<Stored<'a>>,
+        mut views: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
+        output: Stored<'a>,
     ) -> Result<Self> {
-        let stored = output.layout().shape();
-        let geometry = Geometry::new(&stored, options)?;
-        input.expect("gradient", &stored, Dtype::FLOATS)?;
-        let (transposed, shape) = (geometry.transposed, [geometry.total_rows(), geometry.columns]);
         let mut state = Vec::new();
         state::muon_operands(options, momentum.is_some()).try_for_each(|rule| {
-            let view = find(rule.name).ok_or_else(|| missing(rule.name))?;
-            let expected = rule.shape(&stored, Some(&geometry));
-            view.expect(rule.name, &expected, &[Dtype::Float32, Dtype::Float64])?;
-            let operand = match rule.sharding {
-                Placement::LikeParameter => Operand::new(view, transposed, shape),
-                _ => Operand::new(view, false, [expected[0], expected[1..].iter().product()]),
-            };
+            let shape = rule.shape(&input.layout().shape(), Some(&geometry));
+            let view = views.get(rule.name, &shape, &[Dtype::Float32, Dtype::Float64])?;
+            let operand = Operand::new(view, false, [shape[0], shape[1..].iter().product()]);
             memory::push(&mut state, (rule.name, rule.sharding, operand))
         })?;
-        Ok(Self {
-            options,
-            geometry,
-            input: Operand::new(input, transposed, shape),
-            momentum: momentum.map(|view| Operand::new(view, transposed, shape)),
-            state,
-            output: Operand::new(output, transposed, shape),
-        })
+        Ok(Self { options, input: arranged(input, &geometry), geometry, momentum, state, output })
     }
 
     /// # Safety
@@ -151,13 +157,14 @@ impl<'a> MuonJob<'a> {
                 contiguous_order: if transposed { Order::ColumnMajor } else { Order::RowMajor },
                 input: self.input.matrix(matrix, order),
                 momentum: self.momentum.as_ref().map(|all| all.matrix(matrix, order).into_mut()),
-                state: MatrixState { all: &self.state, matrix, order },
+                state: MatrixState { all: &self.state, matrix },
                 output: self.output.matrix(matrix, order).into_mut(),
             }
         }
     }
 }
 
-fn missing(name: &str) -> Error {
-    Error::Tensor(format!("its state has no {name}, which its options need"))
+#[inline(always)]
+fn arranged<V: AnyView>(view: V, geometry: &Geometry) -> Operand<V> {
+    Operand::new(view, geometry.transposed, [geometry.total_rows(), geometry.columns])
 }

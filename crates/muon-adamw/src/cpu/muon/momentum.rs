@@ -92,12 +92,15 @@ impl<S: Real> Momentum<S> {
         team: Team<'_>,
         finish: impl Fn(S::Bits) + Sync,
     ) {
+        let is_settled = momentum.as_ref().is_some_and(|momentum| momentum.is_settled());
+        let rule =
+            if is_settled { Self { kept: S::from_f64(1.0), added: S::ZERO, ..self } } else { self };
         match (momentum, x.map(StridedMut::write_only)) {
             (Some(m), Some(x)) => access::fold(
                 team,
                 ([input], [m], [x]),
                 #[inline(always)]
-                |largest, [g], [m], [x]| self.accumulate::<T>(largest, g, m, x),
+                |largest, [g], [m], [x]| rule.accumulate::<T>(largest, g, m, x),
                 finish,
             ),
             (None, Some(x)) => access::fold(

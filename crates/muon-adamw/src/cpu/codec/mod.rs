@@ -1,0 +1,8 @@
+//! The compact forms of weights and moments, as conversions of slices to and from float32.
+//! Every function is inlined, so that it takes the vector width of its caller.
+
+pub mod blocks;
+mod noise;
+pub mod rounding;
+
+pub use noise::{Noise, Stream};
