@@ -69,6 +69,18 @@ pub fn prefetch<E>(start: *const E, count: usize) {
     }
 }
 
+/// Hints that a cache line will be used later, so that it is wanted in L2 but not yet in L1.
+#[inline(always)]
+pub(super) fn prefetch_far(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address as *const i8);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Σx² in float64 over every `N`-th value, from each of the first `N`. The order of the additions
 /// does not depend on the vector width.
 #[inline(always)]

@@ -36,13 +36,6 @@ pub(in crate::cpu) struct Span {
     pub stride: usize,
 }
 
-impl Span {
-    /// One run of `count` elements.
-    pub fn of<E>(start: *const E, count: usize) -> Self {
-        Self { address: start as usize, bytes: count * size_of::<E>(), rows: 1, stride: 0 }
-    }
-}
-
 /// A matrix that may be read.
 #[derive(Clone)]
 pub(in crate::cpu) struct Strided<'a> {

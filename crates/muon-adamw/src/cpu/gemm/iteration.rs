@@ -18,12 +18,12 @@ pub(super) trait Engine {
     }
     /// X ← QX + `shift`·X.
     fn apply(&mut self, shift: f64);
-    /// Keeps a copy of R until the next [`Self::apply`], if there is room for one.
+    /// Keeps a copy of R, if there is room for one.
     fn keep_gram(&mut self) -> bool {
         false
     }
     /// The trace of Q times that copy.
-    fn trace_with_gram(&self) -> f64 {
+    fn trace_with_gram(&mut self) -> f64 {
         f64::NAN
     }
 }

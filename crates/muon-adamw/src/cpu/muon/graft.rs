@@ -2,7 +2,7 @@
 
 use super::job::MatrixJob;
 use super::momentum::Momentum;
-use crate::cpu::access::Strided;
+use crate::cpu::access::{Strided, Window};
 use crate::cpu::fixed_point::mean;
 use crate::cpu::gemm::Iteration;
 use crate::cpu::parallel::Team;
@@ -16,12 +16,15 @@ pub const GRAFT_FACTOR: f64 = 0.9;
 /// that a spike leaves would slow a matrix by its square.
 pub const GRAFT_MIN_DAMPING: f64 = 0.5;
 
+/// The average of mean(G²), the number of steps, and the sum of the momentum's weights.
+pub(super) type Statistics = [f64; 3];
+
 /// The factor on O that makes its first-order descent about Adam's, with one second moment for the
 /// matrix. This is grafting (Agarwal et al.), and the floor on √v̂ is Adafactor's update clipping
 /// (Shazeer and Stern). `norm` is ‖U‖, and `alignment` is ⟨X, O⟩.
 fn rule(
     options: &Options,
-    [v, t, w]: [f64; 3],
+    [v, t, w]: Statistics,
     shape: [usize; 2],
     norm: f64,
     alignment: f64,
@@ -38,37 +41,52 @@ fn rule(
     if alignment > 0.0 && factor.is_finite() { factor.min(limit) } else { 0.0 }
 }
 
-/// Updates the matrix's statistics, and returns them. `None` without the graft. It comes before the
-/// momentum, so that its arithmetic hides in the wait for the gradient's memory.
-pub(super) fn advance(job: &mut MatrixJob<'_>, team: Team<'_>) -> Option<[f64; 3]> {
-    let (options, count, dtype) = (job.options, job.matrix.rows * job.matrix.columns, job.dtype());
+/// ΣG² over a window, if the graft needs it.
+pub(super) fn squares(job: &mut MatrixJob<'_>, window: &Window, team: Team<'_>) -> f64 {
+    let is_given = job.state.get(GRADIENT_MEAN_SQUARE).is_some();
+    let Some(v) = job.state.get(GRAFT).filter(|_| !is_given).map(|mut row| row.value(0, 0)) else {
+        return 0.0;
+    };
+    let (gradient, count) = (job.input.within(window), window[0].len() * window[1].len());
+    count as f64
+        * with_real!(job.dtype(), S => mean(team, [&gradient], count, v, |[g]: [S; 1]| g * g))
+}
+
+/// Updates the matrix's statistics from its [`squares`], and returns them. `None` without the graft.
+pub(super) fn advance(job: &mut MatrixJob<'_>, squares: f64) -> Option<Statistics> {
+    let (options, count) = (job.options, job.matrix.rows * job.matrix.columns);
     let given = job.state.get(GRADIENT_MEAN_SQUARE).map(|mut given| given.value(0, 0));
     let mut row = job.state.get(GRAFT)?;
     let (beta, [v, t, w]) = (options.betas[1], [0, 1, 2].map(|column| row.value(0, column)));
-    let measure =
-        || with_real!(dtype, S => mean(team, [&job.input], count, v, |[g]: [S; 1]| g * g));
-    let mean_square = given.unwrap_or_else(measure);
+    let mean_square = given.unwrap_or(squares / count as f64);
     let new = [beta * v + (1.0 - beta) * mean_square, t + 1.0, options.momentum * w + 1.0];
     (0..3).for_each(|column| row.set_value(0, column, new[column]));
     Some(new)
 }
 
-/// The factor on O, which is the iteration's gain times `x`.
+/// The factor on O, given ⟨X, O⟩.
 pub(super) fn factor(
     job: &MatrixJob<'_>,
-    statistics: [f64; 3],
+    statistics: Statistics,
+    iteration: &Iteration<'_>,
+    alignment: f64,
+) -> f64 {
+    let shape = [job.matrix.rows, job.matrix.columns];
+    rule(job.options, statistics, shape, iteration.norm / iteration.prescale, alignment)
+}
+
+/// ⟨X, O⟩, element by element, where O is the iteration's gain times `x`. The workspace no longer
+/// holds X, so that is formed again.
+pub(super) fn alignment(
+    job: &MatrixJob<'_>,
     x: &Strided<'_>,
     iteration: &Iteration<'_>,
     team: Team<'_>,
 ) -> f64 {
-    let measure = || with_real!(job.dtype(), S => alignment::<S>(job, x, iteration, team));
-    let (shape, norm) =
-        ([job.matrix.rows, job.matrix.columns], iteration.norm / iteration.prescale);
-    rule(job.options, statistics, shape, norm, iteration.alignment.unwrap_or_else(measure))
+    with_real!(job.dtype(), S => alignment_in::<S>(job, x, iteration, team))
 }
 
-/// ⟨X, O⟩, element by element. The workspace no longer holds X, so that is formed again.
-fn alignment<S: Real>(
+fn alignment_in<S: Real>(
     job: &MatrixJob<'_>,
     x: &Strided<'_>,
     iteration: &Iteration<'_>,

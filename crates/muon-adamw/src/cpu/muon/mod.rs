@@ -4,6 +4,7 @@ mod graft;
 mod job;
 mod momentum;
 mod normuon;
+mod passes;
 mod plan;
 mod schedule;
 mod update;

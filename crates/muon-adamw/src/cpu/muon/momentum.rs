@@ -10,34 +10,32 @@ use crate::options::{Dtype, Options};
 /// Elements within this many octaves of 1 can be squared and summed in float32.
 const SAFE_OCTAVES: f64 = 30.0;
 
-/// Writes the direction to `x`, and returns the power of two that it was multiplied by to keep its
-/// squares in range. `None` if it is not finite, which the integer kernels would not notice.
+/// Writes the direction to `x`, and returns its largest magnitude. With `rescale` it is a second
+/// pass, which multiplies the direction by that.
 pub(super) fn load<T: Real>(
     job: &mut MatrixJob<'_>,
     mut x: StridedMut<'_>,
+    rescale: Option<f64>,
     team: Team<'_>,
-) -> Option<f64> {
-    let (dtype, options, input, momentum) =
-        (job.dtype(), job.options, &job.input, &mut job.momentum);
-    let mut pass = |rescale| {
-        let (amax, momentum) = (Amax::default(), momentum.as_mut());
-        with_real!(dtype, S => {
-            let rule = Momentum::<S>::new(options, rescale);
-            rule.run::<T>(input, momentum, Some(&mut x), team, |largest| amax.raise::<S>(largest));
-        });
-        amax.get()
-    };
-    let amax = pass(None);
-    let octaves = amax.max(options.norm_eps()).log2();
+) -> f64 {
+    let (dtype, amax) = (job.dtype(), Amax::default());
+    with_real!(dtype, S => {
+        let (rule, momentum) = (Momentum::<S>::new(job.options, rescale), job.momentum.as_mut());
+        rule.run::<T>(&job.input, momentum, Some(&mut x), team, |largest| amax.raise::<S>(largest));
+    });
+    amax.get()
+}
+
+/// The power of two that keeps the squares of a direction in range, unless it is not finite.
+pub(super) fn prescale(job: &MatrixJob<'_>, amax: f64) -> Option<f64> {
+    let octaves = amax.max(job.options.norm_eps()).log2();
     if amax == f64::INFINITY {
         None
     } else if amax == 0.0 || octaves.abs() <= SAFE_OCTAVES {
         Some(1.0)
     } else {
-        let most = if dtype == Dtype::Float64 { 1022.0 } else { 120.0 };
-        let factor = (-octaves.round().clamp(-most, most)).exp2();
-        pass(Some(factor));
-        Some(factor)
+        let most = if job.dtype() == Dtype::Float64 { 1022.0 } else { 120.0 };
+        Some((-octaves.round().clamp(-most, most)).exp2())
     }
 }
 

@@ -1,9 +1,11 @@
 //! Takes one matrix through a step, on the engines that suit it.
 
 use super::job::MatrixJob;
-use super::{graft, momentum, normuon, update};
+use super::normuon;
+use super::passes::Passes;
 use crate::cpu::UpdateNorms;
-use crate::cpu::gemm::int16::{self, Kernel};
+use crate::cpu::access::Span;
+use crate::cpu::gemm::int16::{self, Int16, Kernel};
 use crate::cpu::gemm::{Iteration, Workspace, float};
 use crate::cpu::parallel::Team;
 use crate::cpu::real::Real;
@@ -11,7 +13,6 @@ use crate::cpu::scratch::carve;
 use crate::geometry::Matrix;
 use crate::options::Options;
 use crate::recipe::{Arithmetic, Precision, Recipe};
-use crate::state::ROW_MOMENT;
 
 /// Thinner matrices would be mostly padding in the int16 kernels.
 const THINNEST_INT16: usize = 5;
@@ -41,7 +42,10 @@ impl MatrixPlan {
         let single = [Workspace::<f32>::bytes(shape, 1), float::scratch_bytes::<f32>(shape)];
         let double = [Workspace::<f64>::bytes(shape, 1), float::scratch_bytes::<f64>(shape)];
         let [workspace, last_runs] = match kernel {
-            Some(_) => [Workspace::<f32>::bytes(shape, int16::PANEL), int16::scratch_bytes(matrix)],
+            Some(_) => [
+                Workspace::<f32>::bytes(shape, int16::PANEL),
+                Int16::scratch_bytes(short, long, aligns(options)),
+            ],
             None if recipe.uses(Precision::Float32) => single,
             None => double,
         };
@@ -62,79 +66,114 @@ impl MatrixPlan {
         self.recipe.uses(Precision::Float32) || self.recipe.uses(Precision::Float64)
     }
 
+    /// `upcoming` is the memory that the next matrix reads first.
     pub(super) fn run(
         &self,
         job: MatrixJob<'_>,
-        scratch: &mut [u8],
+        upcoming: [Span; 2],
+        mut scratch: &mut [u8],
         team: Team<'_>,
     ) -> UpdateNorms {
         let team = team.for_elements(job.matrix.rows * job.matrix.columns);
-        let order = job.contiguous_order;
+        let (options, order) = (job.options, job.contiguous_order);
+        let row_sums = carve(&mut scratch, normuon::scratch_bytes(options, job.matrix));
+        let passes = &mut Passes::new(job, upcoming, team);
         match self.kernel {
-            Some(kernel) => self.run_in(job, scratch, team, |x, iteration, scratch| {
-                kernel.orthogonalize(x, iteration, scratch, team);
+            Some(kernel) if self.recipe.early_precisions().next().is_none() => {
+                self.run_in_strips(kernel, passes, row_sums, scratch);
+            }
+            Some(kernel) => self.run_whole(passes, row_sums, scratch, |x, iteration, scratch| {
+                let mut engine = Int16::new(kernel, x, aligns(options), scratch, team);
+                engine.iterate(iteration);
+                engine.finish(None, None);
             }),
             None if self.recipe.uses(Precision::Float32) => {
-                self.run_in(job, scratch, team, |x, iteration, scratch| {
+                self.run_whole(passes, row_sums, scratch, |x, iteration, scratch| {
                     float::orthogonalize::<f32>(x, order, iteration, scratch, team);
-                })
+                });
             }
-            None => self.run_in(job, scratch, team, |x, iteration, scratch| {
+            None => self.run_whole(passes, row_sums, scratch, |x, iteration, scratch| {
                 float::orthogonalize::<f64>(x, order, iteration, scratch, team);
             }),
         }
+        passes.norms
     }
 
-    fn run_in<'a, T: Real>(
+    fn workspace<'a, T: Real>(
         &self,
-        mut job: MatrixJob<'_>,
-        mut scratch: &'a mut [u8],
-        team: Team<'_>,
-        last_runs: impl FnOnce(&mut Workspace<'a, T>, &mut Iteration<'_>, &'a mut [u8]),
-    ) -> UpdateNorms {
-        let (options, matrix, is_step) = (job.options, job.matrix, job.momentum.is_some());
-        let row_sums = carve(&mut scratch, normuon::scratch_bytes(options, matrix));
+        job: &MatrixJob<'_>,
+        scratch: &mut &'a mut [u8],
+    ) -> Workspace<'a, T> {
         let padding = if self.kernel.is_some() { int16::PANEL } else { 1 };
-        let mut x =
-            Workspace::carve(&mut scratch, [matrix.rows, matrix.columns], job.order, padding);
+        Workspace::carve(scratch, [job.matrix.rows, job.matrix.columns], job.order, padding)
+    }
 
-        let statistics = graft::advance(&mut job, team);
-        let prescale = momentum::load::<T>(&mut job, x.strided(), team);
-        // NorMuon changes the result after the iteration has seen it.
-        let aligns = options.grafts() && options.normuon_beta2.is_none();
-        let side = matrix.sides().0;
-        let mut iteration = Iteration::new(&self.recipe, side, prescale.unwrap_or(1.0), aligns);
-        // The orthogonalised matrix is gain·X.
+    fn iteration(&self, job: &MatrixJob<'_>, prescale: Option<f64>) -> Iteration<'_> {
+        let side = job.matrix.sides().0;
+        Iteration::new(&self.recipe, side, prescale.unwrap_or(1.0), aligns(job.options))
+    }
+
+    /// The first product follows each strip's momentum, and each strip's update the last product.
+    fn run_in_strips(
+        &self,
+        kernel: Kernel,
+        passes: &mut Passes<'_>,
+        row_sums: &mut [u8],
+        mut scratch: &mut [u8],
+    ) {
+        let mut x = self.workspace(&passes.job, &mut scratch);
+        let mut engine =
+            Int16::new(kernel, &mut x, aligns(passes.job.options), scratch, passes.team);
+        engine.load(Some(passes));
+        let prescale = passes.finish_loading(engine.x);
+        let mut iteration = self.iteration(&passes.job, prescale);
+        match prescale {
+            None => return passes.store_all(&mut x, f64::NAN, &iteration, row_sums),
+            Some(1.0) => {}
+            Some(_) => engine.load(None),
+        }
+        engine.iterate(&mut iteration);
+        let scale = passes.early_scale(&iteration);
+        engine.finish(Some(passes), scale);
+        if scale.is_none() {
+            passes.store_all(&mut x, iteration.gain(), &iteration, row_sums);
+        }
+    }
+
+    fn run_whole<'a, T: Real>(
+        &self,
+        passes: &mut Passes<'_>,
+        row_sums: &mut [u8],
+        mut scratch: &'a mut [u8],
+        last_runs: impl FnOnce(&mut Workspace<'a, T>, &mut Iteration<'_>, &'a mut [u8]),
+    ) {
+        let mut x = self.workspace(&passes.job, &mut scratch);
+        let whole = [0..x.rows, 0..x.columns];
+        passes.load_window::<T>(x.strided(), &whole);
+        let prescale = passes.finish_loading(&mut x);
+        let mut iteration = self.iteration(&passes.job, prescale);
         let gain = prescale.map_or(f64::NAN, |_| {
             for precision in self.recipe.early_precisions() {
                 let early_runs = match precision {
                     Precision::Float64 => float::orthogonalize_copy::<f64, T>,
                     _ => float::orthogonalize_copy::<f32, T>,
                 };
-                early_runs(&mut x, job.contiguous_order, &mut iteration, scratch, team);
+                early_runs(
+                    &mut x,
+                    passes.job.contiguous_order,
+                    &mut iteration,
+                    scratch,
+                    passes.team,
+                );
             }
             last_runs(&mut x, &mut iteration, scratch);
             iteration.gain()
         });
-        if let (Some(moment), Some(beta)) = (&mut job.state.get(ROW_MOMENT), options.normuon_beta2)
-        {
-            normuon::normalize_rows(&mut x, gain, moment, beta, row_sums, team);
-        }
-        let mut scale = gain * options.lr_scale.factor(matrix.rows, matrix.columns);
-        if let Some(statistics) = statistics {
-            let factor = graft::factor(&job, statistics, &x.strided(), &iteration, team);
-            scale *= factor;
-            if factor == 0.0 {
-                // X may not be finite, and its signs must not steer cautious decay.
-                x.data.fill(T::ZERO);
-                scale = 0.0;
-            }
-        }
-        if is_step {
-            update::apply::<T>(options, scale, &x.strided(), &mut job.output, job.measure, team)
-        } else {
-            update::write(scale, &x.strided(), &mut job.output, team);
-            UpdateNorms::default()
-        }
+        passes.store_all(&mut x, gain, &iteration, row_sums);
     }
+}
+
+/// Whether the iteration can give the graft its ⟨X, O⟩. NorMuon changes the result afterwards.
+fn aligns(options: &Options) -> bool {
+    options.grafts() && options.normuon_beta2.is_none()
 }

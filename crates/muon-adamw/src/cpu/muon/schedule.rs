@@ -5,21 +5,28 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::MuonJob;
+use super::passes::inputs;
 use super::plan::MatrixPlan;
 use crate::batching::Limits;
 use crate::cpu::UpdateNorms;
+use crate::cpu::access::Span;
 use crate::cpu::gemm::FaerThreads;
-use crate::cpu::gemm::int16::Kernel;
+use crate::cpu::gemm::int16::{Int16, Kernel};
 use crate::cpu::parallel::{self, Team, Threads, threads_for};
 use crate::cpu::scratch::Arena;
 use crate::geometry::Matrix;
 use crate::{Error, Result, memory};
+
+/// Smaller matrices are not worth prefetching.
+const FEWEST_PREFETCHED: usize = 2048;
 
 /// One matrix, with the indices of its job and its plan.
 struct Entry {
     job: usize,
     plan: usize,
     matrix: Matrix,
+    /// The memory that the next entry reads first.
+    upcoming: [Span; 2],
     norms: UpdateNorms,
 }
 
@@ -87,10 +94,20 @@ impl Schedule {
     ) {
         let threads = if self.uses_faer { &FaerThreads(threads) } else { threads };
         let (plans, measure) = (&self.plans, !norms.is_empty());
+        let mut upcoming = Default::default();
+        for entry in self.entries.iter_mut().rev() {
+            entry.upcoming = std::mem::take(&mut upcoming);
+            let Matrix { rows, columns, .. } = entry.matrix;
+            if rows * columns >= FEWEST_PREFETCHED {
+                // SAFETY: the jobs are borrowed exclusively, and this is the only part that lives.
+                let job = unsafe { jobs[entry.job].part(entry.matrix, measure) };
+                upcoming = inputs(&job, &Int16::first_window(job.order.arrange([rows, columns])));
+            }
+        }
         let run = |entry: &mut Entry, scratch: &mut &mut [u8], team: Team<'_>| {
             // SAFETY: the jobs are borrowed exclusively, and each matrix is in one entry.
             let job = unsafe { jobs[entry.job].part(entry.matrix, measure) };
-            entry.norms = plans[entry.plan].run(job, scratch, team);
+            entry.norms = plans[entry.plan].run(job, entry.upcoming, scratch, team);
         };
         self.arena.with(|arena| {
             for Wave { entries, in_flight, bytes_each } in self.waves {
@@ -130,7 +147,8 @@ fn list_matrices(
                 job.options.check()?;
                 memory::push(&mut plans, MatrixPlan::new(job.options, matrix, kernel))?;
             }
-            entries.push(Entry { job: index, plan, matrix, norms: UpdateNorms::default() });
+            let (upcoming, norms) = Default::default();
+            entries.push(Entry { job: index, plan, matrix, upcoming, norms });
         }
     }
     Ok((plans, entries))

@@ -13,21 +13,17 @@
 
 use std::ops::Range;
 
-use super::PANEL;
-use super::arch::{Vector, load, store};
+use super::arch::{Vector, load, store, unrolled};
 use super::pack::{CORRECTION, HEADER, Line, Packed, SCALE, Square};
+use super::prefetcher::{Prefetcher, Stream};
+use super::{Kernel, PANEL, with_vector};
 use crate::cpu::real::prefetch;
 
-/// A `for` loop with a constant end, written out. The compiler's own unrolling gives up on bodies
-/// of this size, and the sums would then live in memory.
-macro_rules! unrolled {
-    ($index:ident in 0..$end:expr, of [$($value:literal)+] => $body:block) => {
-        $(if const { $value < $end } {
-            let $index: usize = $value;
-            $body
-        })+
-    };
-}
+/// What a tile prefetches as it goes.
+type Fetch = u8;
+const NOTHING: Fetch = 0;
+const UPCOMING_PANEL: Fetch = 1;
+const STREAM: Fetch = 2;
 
 /// One left panel, times some right panels, into a row of squares.
 #[derive(Clone, Copy)]
@@ -44,21 +40,40 @@ struct Operands {
     upcoming: *const Line,
 }
 
-/// Adds α·left·rightᵀ over one depth block, for left panel `row` and right panels `columns`, to
+/// A left operand and one of its panels, a right one and some of its panels, and a depth block.
+pub(super) type Panels<'a> = ((Packed<'a>, usize), (Packed<'a>, Range<usize>), usize);
+
+/// [`multiply`], compiled once for each instruction set.
+///
+/// # Safety
+/// As for that.
+#[inline(never)]
+pub(super) unsafe fn run(
+    kernel: Kernel,
+    panels: Panels<'_>,
+    is_first_row: bool,
+    alpha: f32,
+    output: (Square, usize),
+    prefetcher: &mut Prefetcher,
+) {
+    // SAFETY: the caller's promise.
+    with_vector!(kernel, v => unsafe { multiply(v, panels, is_first_row, alpha, output, prefetcher) })
+}
+
+/// Adds α·left·rightᵀ over one depth block to
 /// squares that start at `output` and lie `output_step` apart. Panels that a task has not used yet
 /// are prefetched, as they may lie in another core's cache: the right ones if `is_first_row`.
 ///
 /// # Safety
 /// The panels must be packed and at rest. The squares must be valid and used by nothing else.
-#[inline(never)]
+#[inline(always)]
 pub(super) unsafe fn multiply<V: Vector>(
     v: V,
-    (left, row): (Packed<'_>, usize),
-    (right, columns): (Packed<'_>, Range<usize>),
-    block: usize,
+    ((left, row), (right, columns), block): Panels<'_>,
     is_first_row: bool,
     alpha: f32,
     (output, output_step): (Square, usize),
+    prefetcher: &mut Prefetcher,
 ) {
     let (mut remaining, rows) = (columns.len(), left.rows_of(row));
     let mut operands = Operands {
@@ -71,52 +86,52 @@ pub(super) unsafe fn multiply<V: Vector>(
         alpha,
         upcoming: std::ptr::null(),
     };
-    v.enable(
-        #[inline(always)]
-        move || {
-            while remaining > 0 {
-                let panels = remaining.min(2 * V::LANES / PANEL);
-                let is_last = remaining == panels;
-                operands.upcoming = match is_last {
-                    true => operands.left.wrapping_add(operands.right_step),
-                    false => operands.right.wrapping_add(panels * operands.right_step),
-                };
-                // SAFETY: the caller's promise.
-                unsafe {
-                    match (is_last || is_first_row, v.uses_winograd()) {
-                        (true, true) => squares::<V, true, true>(v, operands, rows, panels),
-                        (true, false) => squares::<V, true, false>(v, operands, rows, panels),
-                        (false, true) => squares::<V, false, true>(v, operands, rows, panels),
-                        (false, false) => squares::<V, false, false>(v, operands, rows, panels),
-                    }
+    while remaining > 0 {
+        let panels = remaining.min(2 * V::LANES / PANEL);
+        let is_last = remaining == panels;
+        operands.upcoming = match is_last {
+            true => operands.left.wrapping_add(operands.right_step),
+            false => operands.right.wrapping_add(panels * operands.right_step),
+        };
+        let multiplications = rows * panels * PANEL * 4 * V::QUADS_PER_ROUND * operands.rounds;
+        let steps = rows.div_ceil(V::MR) * operands.rounds;
+        let idle = &mut Stream::default();
+        // SAFETY: the caller's promise.
+        unsafe {
+            match prefetcher.due(multiplications, steps) {
+                Some(stream) => squares::<V, STREAM>(v, operands, stream, rows, panels),
+                None if is_last || is_first_row => {
+                    squares::<V, UPCOMING_PANEL>(v, operands, idle, rows, panels)
                 }
-                operands.right = operands.right.wrapping_add(panels * operands.right_step);
-                operands.output.start = operands.output.start.wrapping_add(panels * output_step);
-                remaining -= panels;
+                None => squares::<V, NOTHING>(v, operands, idle, rows, panels),
             }
-        },
-    )
+        }
+        operands.right = operands.right.wrapping_add(panels * operands.right_step);
+        operands.output.start = operands.output.start.wrapping_add(panels * output_step);
+        remaining -= panels;
+    }
 }
 
 #[inline(always)]
-unsafe fn squares<V: Vector, const FETCHES: bool, const WINOGRAD: bool>(
+unsafe fn squares<V: Vector, const FETCH: Fetch>(
     v: V,
     operands: Operands,
+    stream: &mut Stream,
     rows: usize,
     panels: usize,
 ) {
     // SAFETY: each arm stays within the left panel and `panels` right ones.
     unsafe {
         match V::MR {
-            4 => tiles::<V, 4, 2, FETCHES, WINOGRAD>(v, operands, 0..rows),
+            4 => tiles::<V, 4, 2, FETCH, true>(v, operands, stream, 0..rows),
             6 => {
-                tiles::<V, 6, 2, FETCHES, WINOGRAD>(v, operands, 0..rows.min(12));
-                tiles::<V, 4, 2, FETCHES, WINOGRAD>(v, operands, 12..rows);
+                tiles::<V, 6, 2, FETCH, false>(v, operands, stream, 0..rows.min(12));
+                tiles::<V, 4, 2, FETCH, false>(v, operands, stream, 12..rows);
             }
-            _ if panels == 2 => tiles::<V, 8, 2, FETCHES, WINOGRAD>(v, operands, 0..rows),
-            // One vector wide, a tile is bound by its loads.
-            _ if rows <= 8 => tiles::<V, 8, 1, false, false>(v, operands, 0..rows),
-            _ => tiles::<V, 16, 1, false, false>(v, operands, 0..rows),
+            // One vector wide, a tile is bound by its loads, and Winograd's form saves none.
+            _ if panels == 1 => tiles::<V, 8, 1, FETCH, false>(v, operands, stream, 0..rows),
+            _ if v.uses_winograd() => tiles::<V, 8, 2, FETCH, true>(v, operands, stream, 0..rows),
+            _ => tiles::<V, 8, 2, FETCH, false>(v, operands, stream, 0..rows),
         }
     }
 }
@@ -127,11 +142,12 @@ unsafe fn tiles<
     V: Vector,
     const MR: usize,
     const VECTORS: usize,
-    const FETCHES: bool,
+    const FETCH: Fetch,
     const WINOGRAD: bool,
 >(
     v: V,
     operands: Operands,
+    stream: &mut Stream,
     rows: Range<usize>,
 ) {
     let Operands { right_step, output_step, output, rounds, alpha, upcoming, .. } = operands;
@@ -162,15 +178,19 @@ unsafe fn tiles<
                     }
                 }
             }
+            let mut place = *stream;
             for round in 0..rounds {
+                if FETCH == STREAM {
+                    place.step();
+                }
                 unrolled!(part in 0..V::QUADS_PER_ROUND, of [0 1] => {
                     let quad = round * V::QUADS_PER_ROUND + part;
                     let line = HEADER + 2 * quad;
-                    if FETCHES {
+                    if FETCH == UPCOMING_PANEL {
                         // Each tile fetches its share of the upcoming panel.
                         prefetch(upcoming.wrapping_byte_add((first * quads + MR * quad) * 8), 1);
                     }
-                    unrolled!(r in 0..MR, of [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] => {
+                    unrolled!(r in 0..MR, of [0 1 2 3 4 5 6 7] => {
                         let a0 = v.splat_int(*left(line, r));
                         let a1 = v.splat_int(*left(line + 1, r));
                         for c in 0..VECTORS {
@@ -183,6 +203,7 @@ unsafe fn tiles<
                     });
                 });
             }
+            *stream = place;
             for c in 0..VECTORS {
                 let (panel, lane) = position(c);
                 let right_scale = v.mul(load(right(SCALE, c)), v.splat(alpha));

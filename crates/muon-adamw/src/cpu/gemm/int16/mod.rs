@@ -5,16 +5,18 @@
 //! own (`pack`). Products of panels are exact (`microkernel`), so all instruction sets give the same bits.
 
 mod arch;
+mod engine;
 mod microkernel;
 mod pack;
 mod padding;
+mod prefetcher;
 mod products;
+mod strip;
 mod symmetric;
 
-pub(in crate::cpu) use products::scratch_bytes;
+pub(in crate::cpu) use engine::{Int16, Tensors};
 
-use super::{Iteration, Workspace};
-use crate::cpu::parallel::Team;
+use self::arch::Vector;
 use crate::options::choice;
 
 /// The rows of a panel. Workspaces are padded to multiples of it.
@@ -39,25 +41,37 @@ choice! {
     }
 }
 
-/// An int16 instruction set. Holding one proves that the CPU can run it.
+/// An int16 instruction set, with the proof that the CPU can run it.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::cpu) struct Kernel(InstructionSet);
+pub(in crate::cpu) enum Kernel {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(arch::Avx512Vnni),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(arch::AvxVnni),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(arch::Avx2),
+    Portable(arch::Portable<16>),
+}
 
-/// Evaluates `$body` with `$vector` bound to the set's [`arch::Vector`], if this CPU has one.
+/// Evaluates `$body`, compiled for a kernel's instructions, with `$v` as its [`Vector`].
 macro_rules! with_vector {
-    ($set:expr, $vector:pat => $body:expr) => {
-        match $set {
+    ($kernel:expr, $v:ident => $body:expr) => {{
+        use $crate::cpu::gemm::int16::Kernel;
+        match $kernel {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512Vnni => arch::Avx512Vnni::detect().map(|$vector| $body),
+            Kernel::Avx512Vnni($v) => with_vector!(@enable $v => $body),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::AvxVnni => arch::AvxVnni::detect().map(|$vector| $body),
+            Kernel::AvxVnni($v) => with_vector!(@enable $v => $body),
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => arch::Avx2::detect().map(|$vector| $body),
-            InstructionSet::Portable => Some(arch::Portable::<16>).map(|$vector| $body),
-            _ => None,
+            Kernel::Avx2($v) => with_vector!(@enable $v => $body),
+            Kernel::Portable($v) => with_vector!(@enable $v => $body),
         }
+    }};
+    (@enable $v:ident => $body:expr) => {
+        $crate::cpu::gemm::int16::arch::Vector::enable($v, #[inline(always)] move || $body)
     };
 }
+use with_vector;
 
 impl InstructionSet {
     /// Those that this CPU can run, fastest first.
@@ -67,22 +81,25 @@ impl InstructionSet {
     }
 
     pub(in crate::cpu) fn kernel(self) -> Option<Kernel> {
-        with_vector!(self, _ => Kernel(self))
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => arch::Avx512Vnni::detect().map(Kernel::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => arch::AvxVnni::detect().map(Kernel::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => arch::Avx2::detect().map(Kernel::Avx2),
+            Self::Portable => Some(Kernel::Portable(arch::Portable)),
+            _ => None,
+        }
     }
 }
 
 impl Kernel {
-    /// Takes the 16-bit runs, in place.
-    pub fn orthogonalize(
-        self,
-        x: &mut Workspace<'_, f32>,
-        iteration: &mut Iteration<'_>,
-        scratch: &mut [u8],
-        team: Team<'_>,
-    ) {
-        padding::with_padding(x, |x| {
-            with_vector!(self.0, v => products::orthogonalize(v, x, iteration, scratch, team));
-        });
+    fn largest_patch(self) -> usize {
+        fn of<V: Vector>(_: V) -> usize {
+            V::LARGEST_PATCH
+        }
+        with_vector!(self, v => of(v))
     }
 }
 

@@ -5,7 +5,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::arch::{Vector, load, store};
+use super::arch::{Vector, load, store, unrolled};
 use super::{KC, PANEL};
 use crate::cpu::parallel::chunk;
 use crate::cpu::scratch::Buffer;
@@ -17,9 +17,7 @@ pub(super) type Line = [i32; PANEL];
 pub(super) const SCALE: usize = 0;
 /// Header line: what Winograd's form must add to every product with this row.
 pub(super) const CORRECTION: usize = 1;
-/// Header line: the row's sum of squares before rounding, as `f32`.
-pub(super) const SQUARES: usize = 2;
-pub(super) const HEADER: usize = 3;
+pub(super) const HEADER: usize = 2;
 
 /// By Cauchy-Schwarz, the product of two rows of this norm fits in an `i32`.
 const ROW_NORM: f32 = 46_300.0;
@@ -130,39 +128,41 @@ impl Packed<'_> {
 unsafe fn round_rows<V: Vector>(v: V, squares: &[Square], lane: usize, panel: *mut Line) {
     // SAFETY: the caller vouches for the squares and the panel.
     unsafe {
-        let column = |square: &Square, k: usize| square.start.add(k * square.stride + lane);
+        let column = |square: Square, k: usize| square.start.add(k * square.stride + lane);
         let line = |index: usize| panel.add(index).cast::<i32>().add(lane);
 
-        let (mut sums, mut maxima) = ([v.splat(0.0); 4], [v.splat(0.0); 4]);
-        for square in squares {
-            for k in 0..PANEL {
+        let (mut sums, mut maxima) = ([v.splat(0.0); 8], [v.splat(0.0); 4]);
+        for &square in squares {
+            unrolled!(k in 0..PANEL, of [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] => {
                 let x: V::Float = load(column(square, k));
-                sums[k % 4] = v.mul_add(x, x, sums[k % 4]);
+                sums[k % 8] = v.mul_add(x, x, sums[k % 8]);
                 maxima[k % 4] = v.max_magnitude(maxima[k % 4], x);
-            }
+            });
         }
-        let sum = v.add(v.add(sums[0], sums[1]), v.add(sums[2], sums[3]));
+        let [a, b, c, d, e, f, g, h] = sums;
+        let sum = v.add(v.add(v.add(a, b), v.add(c, d)), v.add(v.add(e, f), v.add(g, h)));
         let amax = v.max(v.max(maxima[0], maxima[1]), v.max(maxima[2], maxima[3]));
         let amax_as_sum = v.mul(v.mul(amax, amax), v.splat((ROW_NORM / LARGEST_ENTRY).powi(2)));
         let bound = v.max(v.max(sum, amax_as_sum), v.splat(LEAST_SQUARES));
         let units = v.div(v.splat(ROW_NORM), v.sqrt(bound));
 
         let (mut rounded_sums, mut surpluses) = ([v.splat_int(0); 4], [v.splat_int(0); 2]);
-        for (index, square) in squares.iter().enumerate() {
-            for quad in 0..PANEL / 4 {
+        for (index, &square) in squares.iter().enumerate() {
+            unrolled!(quad in 0..PANEL / 4, of [0 1 2 3] => {
                 let mut pairs = [v.splat_int(0); 2];
-                for (half, pair) in pairs.iter_mut().enumerate() {
+                unrolled!(half in 0..2, of [0 1] => {
                     let k = 4 * quad + 2 * half;
                     let first = v.mul_add(load(column(square, k)), units, v.splat(ROUNDER));
                     let second = v.mul_add(load(column(square, k + 1)), units, v.splat(ROUNDER));
-                    *pair = v.pair(bytemuck::cast(first), bytemuck::cast(second));
-                    store(line(HEADER + (index * PANEL + k) / 2), *pair);
-                    rounded_sums[k / 2 % 4] = v.dot(rounded_sums[k / 2 % 4], *pair, *pair);
-                }
+                    let pair = v.pair(bytemuck::cast(first), bytemuck::cast(second));
+                    store(line(HEADER + (index * PANEL + k) / 2), pair);
+                    rounded_sums[k / 2 % 4] = v.dot(rounded_sums[k / 2 % 4], pair, pair);
+                    pairs[half] = pair;
+                });
                 if V::WINOGRAD_ROWS != 0 {
                     surpluses[quad % 2] = v.dot(surpluses[quad % 2], pairs[0], pairs[1]);
                 }
-            }
+            });
         }
         let [a, b, c, d] = rounded_sums;
         let rounded_sum = v.add_int(v.add_int(a, b), v.add_int(c, d));
@@ -172,6 +172,5 @@ unsafe fn round_rows<V: Vector>(v: V, squares: &[Square], lane: usize, panel: *m
         let rounded_norm = v.sqrt(v.max(v.to_float(rounded_sum), v.splat(1.0)));
         store(line(SCALE), v.div(v.sqrt(sum), rounded_norm));
         store(line(CORRECTION), v.sub_int(v.splat_int(0), surplus));
-        store(line(SQUARES), sum);
     }
 }

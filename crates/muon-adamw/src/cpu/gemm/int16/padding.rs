@@ -1,15 +1,17 @@
-//! Pads X with zeros to whole panels, and undoes that where it moves the rows.
+//! Pads X with zeros to whole panels.
 
 use super::PANEL;
 use crate::cpu::gemm::Workspace;
 
-/// Calls `body` on the padded X.
-pub(super) fn with_padding(x: &mut Workspace<'_, f32>, body: impl FnOnce(&mut Workspace<'_, f32>)) {
+/// Rows as short as a LoRA factor's lie end to end until they are padded.
+pub(super) fn moves_rows(x: &Workspace<'_, f32>) -> bool {
+    x.ld < PANEL
+}
+
+pub(super) fn pad(x: &mut Workspace<'_, f32>) {
     let Workspace { rows, columns, ld, .. } = *x;
-    let is_short = columns < PANEL;
-    if is_short {
-        // Rows as short as a LoRA factor's lie end to end. Moving them apart starts from the last,
-        // so that none is overwritten before it has moved.
+    if moves_rows(x) {
+        // It starts from the last row, so that none is overwritten before it has moved.
         let kept: [u32; PANEL] = std::array::from_fn(|at| if at < columns { !0 } else { 0 });
         for row in (0..rows).rev() {
             let source = &x.data[row * columns..][..PANEL];
@@ -23,12 +25,12 @@ pub(super) fn with_padding(x: &mut Workspace<'_, f32>, body: impl FnOnce(&mut Wo
         x.data.chunks_mut(ld).take(rows).for_each(|row| row[padding.clone()].fill(0.0));
     }
     x.data[rows * x.ld..rows.next_multiple_of(PANEL) * x.ld].fill(0.0);
+}
 
-    body(x);
-
-    if is_short {
-        // Each row overwrites the padding of the one before.
-        (0..rows).for_each(|row| x.data.copy_within(row * PANEL..(row + 1) * PANEL, row * columns));
-        x.ld = ld;
+/// Puts rows that [`pad`] has moved end to end again. Each overwrites the padding of the one before.
+pub(super) fn close_up(x: &mut Workspace<'_, f32>) {
+    for row in 0..x.rows {
+        x.data.copy_within(row * PANEL..(row + 1) * PANEL, row * x.columns);
     }
+    x.ld = x.columns;
 }

@@ -1,10 +1,13 @@
 //! A symmetric matrix: its diagonal, and the rest as a lower triangle of squares.
 //!
 //! The diagonal is never rounded. It often dwarfs the rest of its row, and would take its bits.
+//! A product leaves it inside the squares, until [`Symmetric::extract_diagonal`].
 
+use std::ops::Range;
+
+use super::PANEL;
 use super::arch::{Vector, load, store};
-use super::pack::{Line, Packed, Square};
-use super::{KC, PANEL};
+use super::pack::Square;
 use crate::cpu::gemm::triangle;
 use crate::cpu::scratch::{Buffer, bytes_for};
 
@@ -15,8 +18,7 @@ pub(super) const SQUARE: usize = PANEL * PANEL;
 pub(super) struct Symmetric<'a> {
     pub squares: Buffer<'a, f32>,
     pub diagonal: Buffer<'a, f32>,
-    /// Whole rows, without the diagonal.
-    pub packed: Packed<'a>,
+    pub panels: usize,
 }
 
 /// The factors of α·A·B + β·A + γ·I.
@@ -26,7 +28,6 @@ impl<'a> Symmetric<'a> {
     pub(super) fn scratch_bytes(side: usize) -> usize {
         let panels = side.div_ceil(PANEL);
         bytes_for::<f32>(triangle::count(panels) * SQUARE + panels * PANEL)
-            + bytes_for::<Line>(Packed::lines_for(side, side))
     }
 
     #[inline(always)]
@@ -35,19 +36,21 @@ impl<'a> Symmetric<'a> {
         Self {
             squares: Buffer::carve(scratch, triangle::count(panels) * SQUARE),
             diagonal: Buffer::carve(scratch, panels * PANEL),
-            packed: Packed {
-                lines: Buffer::carve(scratch, Packed::lines_for(side, side)),
-                rows: side,
-                depth: side,
-            },
+            panels,
         }
+    }
+
+    /// The first of some squares of one row, up to the diagonal.
+    #[inline(always)]
+    pub(super) fn squares(self, row: usize, columns: Range<usize>) -> Square {
+        let [start, end] = [columns.start, columns.end].map(|at| triangle::count(row) + at);
+        Square { start: self.squares.at(start * SQUARE..end * SQUARE), stride: PANEL }
     }
 
     /// The square at `column` ≤ `row`.
     #[inline(always)]
     pub(super) fn square(self, row: usize, column: usize) -> Square {
-        let start = (triangle::count(row) + column) * SQUARE;
-        Square { start: self.squares.at(start..start + SQUARE), stride: PANEL }
+        self.squares(row, column..column + 1)
     }
 
     #[inline(always)]
@@ -58,27 +61,21 @@ impl<'a> Symmetric<'a> {
     /// Its squares and then its diagonal.
     ///
     /// # Safety
-    /// The matrix must be finished and at rest.
-    pub(super) unsafe fn parts(self) -> [&'a [f32]; 2] {
-        let panels = self.packed.panels();
+    /// Nothing else may touch the matrix while the result lives.
+    pub(super) unsafe fn parts(self) -> [&'a mut [f32]; 2] {
         // SAFETY: the caller's promise.
-        unsafe {
-            [
-                self.squares.get(0..triangle::count(panels) * SQUARE),
-                self.diagonal.get(0..panels * PANEL),
-            ]
-        }
+        unsafe { [self.squares.all_mut(), self.diagonal.all_mut()] }
     }
 
     /// Whether the square of an element off the diagonal exceeds `limit` times the product of the
     /// diagonal elements in its row and its column.
     ///
     /// # Safety
-    /// The matrix must be finished and at rest.
+    /// The matrix must be at rest.
     #[inline(always)]
     pub(super) unsafe fn has_correlation_above<V: Vector>(self, v: V, limit: f32) -> bool {
         let mut excess = v.splat(0.0);
-        for row in 0..self.packed.panels() {
+        for row in 0..self.panels {
             for column in 0..=row {
                 let square = self.square(row, column).start;
                 let (down, across) = (self.diagonal_of(row), self.diagonal_of(column));
@@ -96,7 +93,7 @@ impl<'a> Symmetric<'a> {
     }
 
     /// Starts one square of α·A·B + β·A + γ·I with every term but the product of the packed parts.
-    /// `self` may be an operand. Until `finish`, the new diagonal lies in the squares.
+    /// `self` may be an operand.
     ///
     /// # Safety
     /// Nothing else may touch this square of the three matrices, or write to their diagonals.
@@ -108,7 +105,11 @@ impl<'a> Symmetric<'a> {
         [a, b]: [Self; 2],
         [alpha, beta, gamma]: Factors,
     ) {
-        let [target, a_rest, b_rest] = [self, a, b].map(|matrix| matrix.square(row, column).start);
+        let (target, a_rest, b_rest) = (
+            self.square(row, column).start,
+            a.square(row, column).start,
+            b.square(row, column).start,
+        );
         let (a_diagonal, b_diagonal) = (a.diagonal_of(row), b.diagonal_of(column));
         // SAFETY: offsets stay within one square and one panel's diagonal.
         unsafe {
@@ -131,59 +132,71 @@ impl<'a> Symmetric<'a> {
         }
     }
 
-    /// Packs one panel of freshly computed squares. The task that meets the diagonal first moves
-    /// it out, and evens out the two halves of its square, which were both computed.
+    /// The trace of a matrix whose diagonal is still inside its squares.
     ///
     /// # Safety
-    /// Only other calls of `finish`, for other panels or blocks, may be using the matrix.
-    #[inline(always)]
-    pub(super) unsafe fn finish<V: Vector>(self, v: V, block: usize, panel: usize) {
-        // SAFETY: no other task reads this panel's square on the diagonal; the rest are only read.
-        unsafe {
-            if panel * PANEL / KC == block {
-                let (square, mut mirrored) = (self.square(panel, panel).start, [0.0; SQUARE]);
-                v.transpose(square, PANEL, mirrored.as_mut_ptr());
-                for position in (0..SQUARE).step_by(V::LANES) {
-                    let both =
-                        v.add(load(square.add(position)), load(mirrored.as_ptr().add(position)));
-                    store(square.add(position), v.mul(both, v.splat(0.5)));
-                }
-                for r in 0..PANEL {
-                    *self.diagonal_of(panel).add(r) = square.add(r * (PANEL + 1)).replace(0.0);
-                }
-            }
-            self.pack(v, block, panel);
-        }
+    /// The matrix must be at rest.
+    pub(super) unsafe fn trace_of_squares(self) -> f64 {
+        let of_panel = |panel: usize| {
+            let square = self.square(panel, panel).start;
+            // SAFETY: the elements lie within the square.
+            (0..PANEL).map(|r| f64::from(unsafe { *square.add(r * (PANEL + 1)) })).sum::<f64>()
+        };
+        (0..self.panels).map(of_panel).sum()
     }
 
-    /// Adds `shift`·I to one panel of a finished matrix. The shift takes the diagonal's place, and
-    /// the diagonal is rounded with the rest of its row. The matrix then serves only to multiply X.
+    /// Adds `shift`·I. The shift takes the diagonal's place, and the diagonal is rounded with the
+    /// rest of its row. The matrix then serves only to multiply X.
     ///
     /// # Safety
-    /// Only other calls of `add_shift`, for other panels, may be using the matrix.
-    #[inline(always)]
-    pub(super) unsafe fn add_shift<V: Vector>(self, v: V, panel: usize, shift: f32) {
-        // SAFETY: no other task reads this panel's square on the diagonal; the rest are only read.
-        unsafe {
+    /// Nothing else may touch the matrix.
+    pub(super) unsafe fn add_shift(self, shift: f32) {
+        for panel in 0..self.panels {
+            let (square, diagonal) = (self.square(panel, panel).start, self.diagonal_of(panel));
             for r in 0..PANEL {
-                let element = self.square(panel, panel).start.add(r * (PANEL + 1));
-                *element = self.diagonal_of(panel).add(r).replace(shift);
+                // SAFETY: offsets stay within one square and one panel's diagonal.
+                unsafe { *square.add(r * (PANEL + 1)) = diagonal.add(r).replace(shift) };
             }
-            self.pack(v, panel * PANEL / KC, panel);
         }
     }
 
+    /// Moves the diagonal out of its squares, and evens out their halves, which were both computed.
+    ///
+    /// # Safety
+    /// Nothing else may touch the matrix.
     #[inline(always)]
-    unsafe fn pack<V: Vector>(self, v: V, block: usize, panel: usize) {
-        let square = |k: usize| (self.square(k.max(panel), k.min(panel)), k < panel);
-        // SAFETY: the callers' promise.
-        unsafe { self.packed.pack(v, block, panel, square) };
+    pub(super) unsafe fn extract_diagonal<V: Vector>(self, v: V) {
+        let mut mirrored = [0.0; SQUARE];
+        for panel in 0..self.panels {
+            let (square, diagonal) = (self.square(panel, panel).start, self.diagonal_of(panel));
+            // SAFETY: offsets stay within one square and one panel's diagonal.
+            unsafe {
+                v.transpose(square, PANEL, mirrored.as_mut_ptr());
+                (0..PANEL).for_each(|r| *diagonal.add(r) = *square.add(r * (PANEL + 1)));
+                for at in (0..SQUARE).step_by(V::LANES) {
+                    let both = v.add(load(square.add(at)), load(mirrored.as_ptr().add(at)));
+                    store(square.add(at), v.mul(both, load(HALF_OFF_DIAGONAL.as_ptr().add(at))));
+                }
+            }
+        }
     }
 }
 
+static HALF_OFF_DIAGONAL: [f32; SQUARE] = {
+    let (mut factors, mut at) = ([0.5; SQUARE], 0);
+    while at < SQUARE {
+        factors[at] = 0.0;
+        at += PANEL + 1;
+    }
+    factors
+};
+
 /// The trace of a product of two matrices, which are given by their [`Symmetric::parts`].
 #[inline(always)]
-pub(super) fn trace_of_product([a, a_diagonal]: [&[f32]; 2], [b, b_diagonal]: [&[f32]; 2]) -> f64 {
+pub(super) fn trace_of_product(
+    [a, a_diagonal]: [&mut [f32]; 2],
+    [b, b_diagonal]: [&mut [f32]; 2],
+) -> f64 {
     let mut trace = dot(a_diagonal, b_diagonal);
     for row in 0..a_diagonal.len() / PANEL {
         let [start, last, end] = [0, row, row + 1].map(|at| (triangle::count(row) + at) * SQUARE);

@@ -25,15 +25,9 @@ fn gram<V: Vector>(v: V, x: &[f32], depth: usize, stride: usize) -> Vec<f32> {
             for row in 0..packed.panels() {
                 let output =
                     Square { start: product.as_mut_ptr().add(row * PANEL * ROWS), stride: ROWS };
-                microkernel::multiply(
-                    v,
-                    (packed, row),
-                    (packed, 0..packed.panels()),
-                    block,
-                    row == 0,
-                    1.0,
-                    (output, PANEL),
-                );
+                let panels = ((packed, row), (packed, 0..packed.panels()), block);
+                let prefetcher = &mut prefetcher::Prefetcher::default();
+                microkernel::multiply(v, panels, row == 0, 1.0, (output, PANEL), prefetcher);
             }
         }
     });
@@ -75,7 +69,8 @@ proptest! {
             prop_assert_eq!(&gram(other_vendor, &x, depth, stride), &reference);
         }
         for kernel in InstructionSet::ALL.iter().filter_map(|set| set.kernel()) {
-            prop_assert_eq!(&with_vector!(kernel.0, v => gram(v, &x, depth, stride)).unwrap(), &reference, "{:?}", kernel);
+            let x = &x[..];
+            prop_assert_eq!(&with_vector!(kernel, v => gram(v, x, depth, stride)), &reference, "{:?}", kernel);
         }
     }
 }

@@ -64,6 +64,18 @@ pub(super) trait Vector: Copy + Send + Sync {
     unsafe fn transpose(self, source: *const f32, stride: usize, target: *mut f32);
 }
 
+/// A `for` loop with a constant end, written out. The compiler's own unrolling gives up on bodies
+/// of this size, and arrays of vectors would then live in memory.
+macro_rules! unrolled {
+    ($index:ident in 0..$end:expr, of [$($value:literal)+] => $body:block) => {
+        $(if const { $value < $end } {
+            let $index: usize = $value;
+            $body
+        })+
+    };
+}
+pub(super) use unrolled;
+
 /// Reads a vector.
 ///
 /// # Safety

@@ -1,0 +1,328 @@
+//! Holds X and the small symmetric matrices, and takes a recipe's products on them.
+
+use super::pack::{Line, Packed};
+use super::prefetcher::Prefetcher;
+use super::products::{Products, Start};
+use super::strip::{self, Strip};
+use super::symmetric::{Symmetric, trace_of_product};
+use super::{Kernel, PANEL, padding, with_vector};
+use crate::cpu::access::{Span, StridedMut, Window};
+use crate::cpu::gemm::{Engine, Iteration, Workspace, inverse};
+use crate::cpu::parallel::{Team, chunk};
+use crate::cpu::real::vectorized;
+use crate::cpu::scratch::{Buffer, bytes_for};
+use crate::recipe::{Precision, Product, Rational, Shortcut, Slot};
+
+/// The tensors that X comes from and goes to.
+pub(in crate::cpu) trait Tensors {
+    /// Fills a window of `x`.
+    fn load(&mut self, x: StridedMut<'_>, window: &Window);
+    /// Takes the finished part that `x` is limited to.
+    fn store(&mut self, scale: f64, x: StridedMut<'_>);
+    /// The memory that loading a window reads.
+    fn inputs(&self, window: &Window) -> [Span; 2];
+    /// The memory that storing a window of the result changes.
+    fn output(&self, window: &Window) -> Span;
+    /// The memory that this thread is likely to read first after this matrix.
+    fn upcoming(&self) -> [Span; 2];
+}
+
+/// Call [`Self::load`], [`Self::iterate`] and [`Self::finish`], in that order.
+pub(in crate::cpu) struct Int16<'a, 'x> {
+    pub x: &'a mut Workspace<'x, f32>,
+    side: usize,
+    products: Products<'a>,
+    slots: [Symmetric<'a>; 3],
+    /// Room for a copy of the first R.
+    first_gram: Option<Symmetric<'a>>,
+    /// Room for the two operands of a product, and the slots that they now hold.
+    operands: [Buffer<'a, Line>; 2],
+    packed: [Option<Slot>; 2],
+    /// Q ← QP waits until R has been advanced, because packing Q displaces the packed R.
+    deferred: Option<Product>,
+    /// Whether R's squares hold XXᵀ.
+    has_gram: bool,
+    /// Whether X is yet to be multiplied by Q.
+    owes_apply: bool,
+}
+
+fn operand_lines(short: usize, long: usize) -> [usize; 2] {
+    let (length, symmetric) = (strip::length(short, long), Packed::lines_for(short, short));
+    let strip = Packed::lines_for(short, length).max(Packed::lines_for(length, short));
+    [symmetric, symmetric.max(strip)]
+}
+
+/// Whether the graft's ⟨X, O⟩ is worth a copy of R. Otherwise it takes a pass over X.
+fn keeps_gram(short: usize, long: usize, aligns: bool) -> bool {
+    aligns && long >= 2 * short
+}
+
+impl<'a, 'x> Int16<'a, 'x> {
+    /// The scratch that it needs beside the workspace.
+    pub fn scratch_bytes(short: usize, long: usize, aligns: bool) -> usize {
+        let symmetric = 3 + usize::from(keeps_gram(short, long, aligns));
+        symmetric * Symmetric::scratch_bytes(short)
+            + bytes_for::<Line>(operand_lines(short, long).iter().sum())
+    }
+
+    pub fn new(
+        kernel: Kernel,
+        x: &'a mut Workspace<'x, f32>,
+        aligns: bool,
+        mut scratch: &'a mut [u8],
+        team: Team<'a>,
+    ) -> Self {
+        let (side, long) = (x.rows.min(x.columns), x.rows.max(x.columns));
+        let mut slot = || Symmetric::carve(&mut scratch, side);
+        Self {
+            x,
+            side,
+            products: Products::new(kernel, team),
+            slots: [slot(), slot(), slot()],
+            first_gram: keeps_gram(side, long, aligns).then(slot),
+            operands: operand_lines(side, long).map(|lines| Buffer::carve(&mut scratch, lines)),
+            packed: [None; 2],
+            deferred: None,
+            has_gram: false,
+            owes_apply: false,
+        }
+    }
+
+    /// The first window that [`Self::load`] asks for, in a matrix of this shape in memory.
+    pub fn first_window(shape: [usize; 2]) -> Window {
+        strip::windows(shape, shape[0] <= shape[1]).next().unwrap_or_default()
+    }
+
+    fn windows(&self) -> impl Iterator<Item = Window> + use<> {
+        strip::windows([self.x.rows, self.x.columns], self.x.is_wide())
+    }
+
+    /// The multiplications of Q times a window. Its Gram matrix takes half as many.
+    fn work(&self, [rows, columns]: &Window) -> usize {
+        rows.len() * columns.len() * self.side.next_multiple_of(PANEL)
+    }
+
+    /// Loads X strip by strip, and sums its Gram matrix on the way. Without `tensors`, X is there.
+    pub fn load(&mut self, mut tensors: Option<&mut dyn Tensors>) {
+        let (mut windows, mut start) = (self.windows().peekable(), Start::Zero);
+        let is_whole = strip::length(self.side, usize::MAX) >= self.x.rows.max(self.x.columns);
+        let loads_strips = !padding::moves_rows(self.x);
+        if let (false, Some(tensors)) = (loads_strips, &mut tensors) {
+            self.windows().for_each(|window| tensors.load(self.x.strided(), &window));
+        }
+        padding::pad(self.x);
+        while let Some(window) = windows.next() {
+            if let Some(tensors) = &mut tensors {
+                if loads_strips {
+                    tensors.load(self.x.strided(), &window);
+                }
+                if let Some(next) = windows.peek().filter(|_| loads_strips) {
+                    let ([gradient, momentum], x) =
+                        (tensors.inputs(next), self.x.strided().span(next));
+                    self.products
+                        .prefetch(Prefetcher::new([gradient, momentum, x], self.work(&window) / 2));
+                } else if is_whole {
+                    let ([gradient, momentum], weight) =
+                        (tensors.upcoming(), tensors.output(&window));
+                    let work = 3 * self.work(&window) / 2 + 8 * self.side.pow(3);
+                    self.products.prefetch(Prefetcher::new([weight, gradient, momentum], work));
+                }
+            }
+            let packed = self.pack_strip(&window, self.x.is_wide());
+            // SAFETY: `self` is borrowed exclusively, and the strip is packed.
+            unsafe { self.products.symmetric(self.slot(Slot::R), [packed; 2], start) };
+            start = Start::Target;
+        }
+        self.has_gram = true;
+    }
+
+    /// Takes the 16-bit runs, all but their last product with X.
+    pub fn iterate(&mut self, iteration: &mut Iteration<'_>) {
+        iteration.advance(self, Precision::Sixteen);
+    }
+
+    /// Takes that product. With a `scale`, it hands each finished strip to the tensors.
+    pub fn finish(&mut self, mut tensors: Option<&mut dyn Tensors>, scale: Option<f64>) {
+        if self.x.columns >= PANEL {
+            return self.multiply_x(&mut tensors, scale);
+        }
+        self.multiply_x(&mut tensors, None);
+        padding::close_up(self.x);
+        if let (Some(tensors), Some(scale)) = (tensors, scale) {
+            tensors.store(scale, self.x.strided());
+        }
+    }
+
+    fn multiply_x(&mut self, tensors: &mut Option<&mut dyn Tensors>, scale: Option<f64>) {
+        self.owes_apply = false;
+        // The second buffer has the room for strips.
+        let (q, is_wide) = ((self.slot(Slot::Q), self.pack_slot(Slot::Q, 0)), self.x.is_wide());
+        let (mut windows, mut is_first) = (self.windows().peekable(), true);
+        while let Some(window) = windows.next() {
+            let next = windows.peek().map(|next| [self.x.strided().span(next), Span::default()]);
+            if let Some(tensors) = tensors.as_ref().filter(|_| !is_first || next.is_some()) {
+                let [first, second] = next.unwrap_or_else(|| tensors.upcoming());
+                let spans = [tensors.output(&window), first, second];
+                self.products.prefetch(Prefetcher::new(spans, self.work(&window)));
+            }
+            let packed = self.pack_strip(&window, !is_wide);
+            // SAFETY: `self` is borrowed exclusively, and both operands are packed.
+            unsafe { self.products.apply(q, (Strip::new(self.x, &window), packed), is_wide) };
+            if let (Some(tensors), Some(scale)) = (&mut *tensors, scale) {
+                tensors.store(scale, self.x.strided().within(&window));
+            }
+            is_first = false;
+        }
+    }
+
+    fn slot(&self, slot: Slot) -> Symmetric<'a> {
+        self.slots[slot as usize]
+    }
+
+    fn pack_strip(&mut self, window: &Window, by_rows: bool) -> Packed<'a> {
+        let [rows, depth] = if by_rows { [0, 1] } else { [1, 0] }.map(|axis| window[axis].len());
+        let packed = Packed { lines: self.operands[1], rows, depth };
+        self.packed[1] = None;
+        // SAFETY: `self` is borrowed exclusively.
+        unsafe { self.products.pack_strip(Strip::new(self.x, window), by_rows, packed) };
+        packed
+    }
+
+    fn operand(&self, buffer: usize) -> Packed<'a> {
+        Packed { lines: self.operands[buffer], rows: self.side, depth: self.side }
+    }
+
+    /// Packs a slot into one of the two buffers, unless it is there.
+    fn pack_slot(&mut self, slot: Slot, buffer: usize) -> Packed<'a> {
+        let packed = self.operand(buffer);
+        if self.packed[buffer].replace(slot) != Some(slot) {
+            // SAFETY: `self` is borrowed exclusively.
+            unsafe { self.products.pack_symmetric(self.slot(slot), packed) };
+        }
+        packed
+    }
+
+    fn multiply_now(&mut self, product: &Product) {
+        let &Product { target, left, right, alpha, beta, gamma, .. } = product;
+        let holds = |buffer: usize, slot| self.packed[buffer] == Some(slot);
+        let first = usize::from(holds(1, left) || (holds(0, right) && left != right));
+        let second = if left == right { first } else { 1 - first };
+        let operands = match alpha {
+            0.0 => [self.operand(first); 2],
+            _ => [self.pack_slot(left, first), self.pack_slot(right, second)],
+        };
+        let factors = [alpha, beta, gamma].map(|factor| factor as f32);
+        let terms = Start::Terms([self.slot(left), self.slot(right)], factors);
+        // SAFETY: `self` is borrowed exclusively, and both operands are packed.
+        unsafe { self.products.symmetric(self.slot(target), operands, terms) };
+        self.complete(target);
+    }
+
+    fn flush(&mut self) {
+        if let Some(product) = self.deferred.take() {
+            self.multiply_now(&product);
+        }
+    }
+
+    /// Takes over a slot whose squares have just been computed.
+    fn complete(&mut self, slot: Slot) {
+        self.packed = self.packed.map(|held| held.filter(|&held| held != slot));
+        let matrix = self.slot(slot);
+        // SAFETY: `self` is borrowed exclusively.
+        with_vector!(self.products.kernel, v => unsafe { matrix.extract_diagonal(v) });
+    }
+
+    /// R ← s·XXᵀ, with the diagonal inside the squares.
+    fn scaled_gram(&mut self, scale: impl FnOnce(f64) -> f64) {
+        const ELEMENTS_PER_TASK: usize = 1 << 14;
+        if self.owes_apply {
+            self.multiply_x(&mut None, None);
+        }
+        if !self.has_gram {
+            self.load(None);
+        }
+        self.has_gram = false;
+        let r = self.slot(Slot::R);
+        // SAFETY: `self` is borrowed exclusively. Rounded rows keep their norms, so this is ‖X‖².
+        let (factor, count) = unsafe { (scale(r.trace_of_squares()) as f32, r.parts()[0].len()) };
+        self.products.team.for_each(count.div_ceil(ELEMENTS_PER_TASK), |task| {
+            // SAFETY: each task has its own range.
+            let values = unsafe { r.squares.get_mut(chunk(task, ELEMENTS_PER_TASK, count)) };
+            vectorized(
+                #[inline(always)]
+                move || values.iter_mut().for_each(move |value| *value *= factor),
+            );
+        });
+    }
+}
+
+impl Engine for Int16<'_, '_> {
+    fn gram(&mut self, scale: impl FnOnce(f64) -> f64) {
+        self.scaled_gram(scale);
+        self.complete(Slot::R);
+    }
+
+    fn rational(&mut self, scale: impl FnOnce(f64) -> f64, rational: &Rational) -> f64 {
+        self.scaled_gram(scale);
+        self.slots.swap(Slot::R as usize, Slot::Q as usize);
+        // SAFETY: `self` is borrowed exclusively.
+        let triangles =
+            [Slot::Q, Slot::P, Slot::R].map(|slot| unsafe { self.slot(slot).squares.all_mut() });
+        let trace = inverse::evaluate(rational, triangles, self.side, self.products.team);
+        self.complete(Slot::Q);
+        trace
+    }
+
+    fn multiply(&mut self, product: &Product) {
+        debug_assert_eq!(product.delta, 0.0);
+        let slots = [product.target, product.left, product.right];
+        if product.target != Slot::R || slots.contains(&Slot::Q) {
+            self.flush();
+        }
+        match slots {
+            [Slot::Q, Slot::Q, Slot::P] => self.deferred = Some(*product),
+            _ => self.multiply_now(product),
+        }
+    }
+
+    fn trace(&self) -> f64 {
+        // SAFETY: no task is running.
+        let diagonal = unsafe { self.slot(Slot::R).diagonal.get(0..self.side) };
+        diagonal.iter().copied().map(f64::from).sum()
+    }
+
+    fn has_parallel_rows(&self) -> bool {
+        let r = self.slot(Slot::R);
+        // SAFETY: no task is running.
+        with_vector!(self.products.kernel, v => unsafe { r.has_correlation_above(v, Shortcut::PARALLEL) })
+    }
+
+    fn keep_gram(&mut self) -> bool {
+        let Some(copy) = self.first_gram else { return false };
+        // SAFETY: `self` is borrowed exclusively.
+        let (copy, r) = unsafe { (copy.parts(), self.slot(Slot::R).parts()) };
+        copy.into_iter().zip(r).for_each(|(copy, part)| copy.copy_from_slice(part));
+        true
+    }
+
+    fn trace_with_gram(&mut self) -> f64 {
+        self.flush();
+        let Some(gram) = self.first_gram else { return f64::NAN };
+        // SAFETY: `self` is borrowed exclusively.
+        let (q, gram) = unsafe { (self.slot(Slot::Q).parts(), gram.parts()) };
+        vectorized(
+            #[inline(always)]
+            move || trace_of_product(q, gram),
+        )
+    }
+
+    fn apply(&mut self, shift: f64) {
+        self.flush();
+        if shift != 0.0 {
+            self.packed = [None; 2];
+            // SAFETY: `self` is borrowed exclusively.
+            unsafe { self.slot(Slot::Q).add_shift(shift as f32) };
+        }
+        self.owes_apply = true;
+    }
+}
