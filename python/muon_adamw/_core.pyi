@@ -132,10 +132,12 @@ class Sharding:
         mesh_indices: Sequence[int],
     ) -> Sharding: ...
     def local_shape(self, rank: int) -> list[int]: ...
+    def first_index(self, rank: int) -> int: ...  # row-major, in the whole parameter
 
 @final
 class Block:
     holder: int
+    first_index: int
     shape: tuple[int, ...]
     local: tuple[slice, ...]  # in the holder's shard
     within: tuple[slice, ...]  # in the task

@@ -199,6 +199,30 @@ def master_weights_train_as_in_one_process():
             torch.testing.assert_close(*masters, rtol=0, atol=1e-6)
 
 
+@on_ranks(2, 3)
+def compact_state_trains_as_in_one_process():
+    fused = {"muon_transposed": True, "muon_shape": (3, 64, 70)}
+    views = [((70, 192), fused), ((96, 50), {"muon_shape": (3, 32, 50)}), ((40, 192), {})]
+    ways = [*sharded_and_replicated(), ((mesh_of(), [Shard(1)]), {})]
+    storages = [("int8", "remainder"), ("bfloat16", "stochastic"), ("int8", True)]
+
+    def change(place, **options):
+        params = [parameter(noise(shape, 0, torch.bfloat16), *place) for shape, _ in views * 2]
+        groups = [{"algorithm": "muon", **view} for _, view in views] + 3 * [{"algorithm": "adamw"}]
+        groups = [group | {"params": [p]} for group, p in zip(groups, params, strict=True)]
+        optimizer, before = MuonAdamW(groups, lr=0.3, **options), list(map(whole, params))
+        for step in range(3):
+            give_noise(params, step)
+            optimizer.step()
+        assert_same_on_all_ranks(params)
+        return [whole(p).float() - old.float() for p, old in zip(params, before, strict=True)]
+
+    expected = change((None, None), master_weights=True)
+    for (place, settings), (state, masters) in itertools.product(ways, storages):
+        found = change(place, state_dtype=state, master_weights=masters, **settings)
+        assert max(map(reference.error, found, expected)) < 0.1
+
+
 def collectives_of_a_step(shapes, place=(None, None), **options):
     params = [parameter(noise(shape, 0, torch.float32), *place) for shape in shapes]
     optimizer = MuonAdamW([{"params": params, "algorithm": "muon"}], **options)

@@ -30,12 +30,17 @@ impl PySharding {
     fn local_shape(&self, rank: usize) -> Vec<usize> {
         self.0.local_shape(rank)
     }
+
+    fn first_index(&self, rank: usize) -> usize {
+        self.0.first_index(rank)
+    }
 }
 
 /// What one rank holds of a task. `local` indexes that rank's shard, and `within` the task.
 #[pyclass(frozen, get_all, name = "Block", module = "muon_adamw._core")]
 pub struct PyBlock {
     holder: usize,
+    first_index: usize,
     shape: Py<PyTuple>,
     local: Py<PyTuple>,
     within: Py<PyTuple>,
@@ -132,8 +137,11 @@ impl PyPlan {
         for &(holder, _) in task.holders.iter().filter(|holder| assembles || holder.0 == rank) {
             for Block { local, within } in sharding.blocks(holder, task.axis, &task.range) {
                 let shape = PyTuple::new(py, local.iter().map(Range::len))?.unbind();
+                let mut corner = within.iter().map(|range| range.start).collect_vec();
+                corner[task.axis] += task.range.start;
+                let first_index = sharding.index_of(corner.into_iter());
                 let (local, within) = (index(&local)?, index(&within)?);
-                blocks.push(PyBlock { holder, shape, local, within });
+                blocks.push(PyBlock { holder, first_index, shape, local, within });
             }
         }
         let mut shape = sharding.shape.clone();

@@ -1,5 +1,6 @@
 """Cuts blocks out of the shards that this rank holds."""
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -22,43 +23,37 @@ def cut(members: Members, pieces: list[Piece], tensors: list[Tensor]) -> list[Te
 
 
 def blocks_of(members: Members, pieces: list[Piece]) -> Bucket:
-    """Blocks of one bucket, with the state that its elements have."""
+    """Blocks of one bucket, with the state that their elements have."""
     bucket = members[pieces[0].task.parameter][0]
-    places = [(members[task.parameter][1], block.local) for task, block in pieces]
+    places = [members[task.parameter][1] for task, _ in pieces]
     columns = {}
     for entry in bucket.entries:
-        whole = bucket.state(entry.name)
+        column = bucket.state(entry.name)
         if entry.sharding == "like_parameter":
-            columns[entry.name] = cut(members, pieces, whole)
+            columns[entry.name] = cut(members, pieces, column)
         elif entry.sharding == "per_block":
-            columns[entry.name] = [whole[at][_scales(bucket, at, where)] for at, where in places]
-        elif entry.name == _core.ROUNDING_COUNTER:
-            columns[entry.name] = [whole[at] for at, _ in places]
-    is_random = _core.ROUNDING_COUNTER in columns
+            pairs = zip(places, pieces, strict=True)
+            columns[entry.name] = [column[at][_scales_of(piece.block)] for at, piece in pairs]
+        elif entry.sharding == "replicated":
+            columns[entry.name] = [column[at] for at in places]
+    rows = zip(*columns.values(), strict=True)
     return replace(
         bucket,
         entries=[entry for entry in bucket.entries if entry.name in columns],
-        originals=[bucket.originals[at] for at, _ in places],
+        originals=[bucket.originals[at] for at in places],
         params=cut(members, pieces, bucket.params),
         grads=cut(members, pieces, bucket.grads),
-        states=[
-            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-        ],
-        offsets=[_offset(bucket, at, where) for at, where in places] if is_random else None,
+        states=[dict(zip(columns, row, strict=True)) for row in rows],
+        offsets=[block.first_index for _, block in pieces],
     )
 
 
-def _scales(bucket: Bucket, at: int, where: tuple[slice, ...]) -> tuple[slice, slice]:
-    """The schema allows codes only where no cut falls within a block of them."""
-    inner = bucket.params[at].shape[2:].numel()
-    start, stop = where[1].start * inner, where[1].stop * inner
-    return where[0], slice(start // _core.BLOCK, -(-stop // _core.BLOCK))
-
-
-def _offset(bucket: Bucket, at: int, where: tuple[slice, ...]) -> int:
-    shape = bucket.params[at].shape
-    within = sum(part.start * shape[axis + 1 :].numel() for axis, part in enumerate(where))
-    return within + (bucket.offsets[at] if bucket.offsets else 0)
+def _scales_of(block: _core.Block) -> tuple[slice, slice]:
+    """State has 8-bit codes only where no cut falls between two that share a scale."""
+    rows, columns = block.local[:2]
+    inner = math.prod(block.shape[2:])
+    first, end = (edge * inner / _core.BLOCK for edge in (columns.start, columns.stop))
+    return rows, slice(int(first), math.ceil(end))
 
 
 def parts_of(bucket: Bucket, task: _core.Task) -> dict[str, slice]:

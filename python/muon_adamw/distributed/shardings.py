@@ -66,6 +66,10 @@ class Sharding:
     def local_shape(self) -> torch.Size:
         return torch.Size(self.shards.local_shape(self.ranks.rank))
 
+    @cached_property
+    def first_index(self) -> int:
+        return self.shards.first_index(self.ranks.rank)
+
 
 def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group))

@@ -18,6 +18,7 @@ from .._groups import GEOMETRY_OPTIONS
 from ..step.validate import check_tensors
 from .shardings import Sharding, Shardings
 
+_SHARDED = ("like_parameter", "per_block")
 _KIND = attrgetter("shape", "dtype", "device")
 
 
@@ -57,7 +58,7 @@ def check(bucket: Bucket, sharding_of: Shardings) -> None:
                 f"{bucket.label(at)}: it and its gradient are not on the same device mesh; compute "
                 "the gradient anew"
             )
-        for name in (entry.name for entry in bucket.entries if entry.sharding == "like_parameter"):
+        for name in (entry.name for entry in bucket.entries if entry.sharding in _SHARDED):
             if (_mesh(state[name]), _placements(state[name])) != (_mesh(p), _placements(p)):
                 raise ValueError(
                     f"{bucket.label(at)}: its {name} is not sharded as it is; after sharding a "
@@ -123,18 +124,18 @@ def localize(bucket: Bucket, sharding_of: Shardings) -> Iterator[Bucket]:
     params, grads, *columns = map(compat.local_shards, whole_columns)
     rows = zip(*columns, strict=True)
     states = [dict(zip(bucket.state_names, row, strict=True)) for row in rows]
+    shardings = list(map(sharding_of, bucket.params))
+    offsets = [sharding.first_index if sharding else 0 for sharding in shardings]
+    shards = replace(bucket, params=params, grads=grads, states=states, offsets=offsets)
     kinds: dict[object, list[int]] = defaultdict(list)
-    for at, sharding in enumerate(map(sharding_of, bucket.params)):
+    for at, sharding in enumerate(shardings):
         kinds[sharding and sharding.ranks, type(params[at])].append(at)
-    whole = {"originals": bucket.originals, "params": params, "grads": grads, "states": states}
-    for chosen in kinds.values():
-        part: dict[str, Any] = {key: [each[at] for at in chosen] for key, each in whole.items()}
-        yield replace(bucket, **part)
+    yield from map(shards.take, kinds.values()) if len(kinds) > 1 else [shards]
 
 
 def _check_shard(bucket: Bucket, at: int, sharding: Sharding) -> None:
     expected = sharding.local_shape
-    sharded = [value for value in bucket.states[at].values() if is_dtensor(value)]
+    sharded = [bucket.states[at][e.name] for e in bucket.entries if e.sharding == "like_parameter"]
     p, grad = bucket.params[at], bucket.grads[at]
     for tensor in (p, *sharded, *([grad] if _placements(grad) == _placements(p) else [])):
         found = local(tensor).shape

@@ -18,7 +18,7 @@ def check_tensors(bucket: Bucket) -> None:
         # Each shape must still fit the group's geometry.
         for at in {p.shape: at for at, p in enumerate(bucket.params)}.values():
             bucket.schema(at)
-    for at in bucket.irregular:
+    for at in bucket.irregular if bucket.offsets is None else ():  # Shards were checked whole.
         _check_member(bucket, at)
     # PyTorch's kernels trust a tensor to fit its storage.
     if bucket.on_host and bucket.irregular and not bucket.state_dtype.is_complex:

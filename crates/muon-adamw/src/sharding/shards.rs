@@ -107,6 +107,16 @@ impl Sharding {
         self.runs[rank].iter().map(length).collect()
     }
 
+    /// The row-major index, in the whole parameter, of a rank's first element.
+    pub fn first_index(&self, rank: usize) -> usize {
+        self.index_of(self.runs[rank].iter().map(|runs| runs.first().map_or(0, |run| run.start)))
+    }
+
+    /// The row-major index of the element with these coordinates.
+    pub fn index_of(&self, coordinates: impl Iterator<Item = usize>) -> usize {
+        coordinates.zip(&self.shape).fold(0, |index, (at, size)| index * size + at)
+    }
+
     /// The ranges along `axis` that a rank holds, and its elements at each index of them.
     pub(super) fn along(&self, rank: usize, axis: usize) -> (&[Range<usize>], usize) {
         let others = self.runs[rank].iter().enumerate().filter(|&(other, _)| other != axis);
