@@ -28,6 +28,12 @@ pub(super) fn with_registers<R>(body: impl FnOnce(Registers) -> R) -> R {
     )
 }
 
+#[inline(always)]
+fn scaled<T: Real>(mut row: [T; SIDE], factor: T) -> [T; SIDE] {
+    row.iter_mut().for_each(|value| *value *= factor);
+    row
+}
+
 /// `row` ← `row` − `factor`·`other`, rounded once.
 #[inline(always)]
 fn subtract_multiple<T: Real, const N: usize>(row: &mut [T; N], factor: T, other: &[T; N]) {
@@ -98,15 +104,6 @@ fn tiles<T: Real, const ROWS: usize, const COLUMNS: usize>(
     }
 }
 
-#[inline(always)]
-pub(super) fn transposed<T: Real>(square: &Square<T>) -> Square<T> {
-    let mut result = [[T::ZERO; SIDE]; SIDE];
-    for (at, row) in square.iter().enumerate() {
-        unrolled!(column => result[column][at] = row[column]);
-    }
-    result
-}
-
 /// The Cholesky factor L of one square.
 #[repr(align(64))]
 pub(super) struct Cholesky<T> {
@@ -122,17 +119,17 @@ impl<T: Real> Cholesky<T> {
     #[inline(always)]
     pub fn new(square: &Square<T>, rows: usize, least_pivot: T) -> Self {
         let (mut upper, mut reciprocals) = (*square, [T::ZERO; SIDE]);
-        for pivot in 0..rows.min(SIDE) {
-            let (mut row, value) = (upper[pivot], upper[pivot][pivot]);
-            let value = if value > least_pivot { value } else { least_pivot };
+        unrolled!(pivot => if pivot < rows {
+            let row = upper[pivot];
+            let value = if row[pivot] > least_pivot { row[pivot] } else { least_pivot };
+            // The next pivot waits for this division, but not for the root.
+            let multipliers = scaled(row, T::from_f64(1.0) / value);
+            unrolled!(r => if r > pivot {
+                subtract_multiple(&mut upper[r], row[r], &multipliers);
+            });
             reciprocals[pivot] = T::from_f64(1.0) / value.root();
-            row.iter_mut().for_each(|value| *value *= reciprocals[pivot]);
-            upper[pivot] = row;
-            for r in pivot + 1..rows.min(SIDE) {
-                let multiplier = upper[pivot][r];
-                subtract_multiple(&mut upper[r], multiplier, &row);
-            }
-        }
+            upper[pivot] = scaled(row, reciprocals[pivot]);
+        });
         Self { upper, reciprocals }
     }
 
@@ -141,12 +138,49 @@ impl<T: Real> Cholesky<T> {
     pub fn solve(&self, square: &mut Square<T>) {
         let mut rows = *square;
         unrolled!(pivot => {
-            let mut solved = rows[pivot];
-            solved.iter_mut().for_each(|value| *value *= self.reciprocals[pivot]);
+            let solved = scaled(rows[pivot], self.reciprocals[pivot]);
             square[pivot] = solved;
             unrolled!(r => if r > pivot {
                 subtract_multiple(&mut rows[r], self.upper[pivot][r], &solved);
             });
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::array::from_fn;
+
+    use super::*;
+
+    fn every_tile_gives_the_bits_of_the_definition<T: Real>(fused: fn(T, T, T) -> T) {
+        let square = |seed: usize| -> Square<T> {
+            from_fn(|r| {
+                from_fn(|c| T::from_f64(((seed * 256 + r * SIDE + c) as f64).powi(2).sin()))
+            })
+        };
+        let (start, left, right) = (square(0), [square(1), square(2)], [square(3), square(4)]);
+        let depth = || left.as_flattened().iter().zip(right.as_flattened());
+        let expected: Square<T> = from_fn(|r| {
+            from_fn(|c| depth().fold(start[r][c], |sum, (a, b)| fused(-a[r], b[c], sum)))
+        });
+        for registers in [Registers(32 * 64), Registers(16 * 32)] {
+            let mut found = start;
+            subtract_product(registers, &mut found, &left, &right);
+            assert_eq!(found, expected);
+        }
+    }
+
+    #[test]
+    fn the_bits_do_not_depend_on_the_registers() {
+        every_tile_gives_the_bits_of_the_definition(f32::mul_add);
+        every_tile_gives_the_bits_of_the_definition(f64::mul_add);
+    }
+
+    #[test]
+    fn a_pivot_that_is_not_positive_is_raised() {
+        let mut square = [[1.0_f32; SIDE]; SIDE];
+        Cholesky::new(&square, SIDE, 0.25).solve(&mut square);
+        assert_eq!(square, from_fn(|r| [if r == 0 { 1.0 } else { 0.0 }; SIDE]));
     }
 }

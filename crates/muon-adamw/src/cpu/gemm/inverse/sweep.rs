@@ -5,11 +5,12 @@
 //! L⁻¹ times it W. Then A ← A − WᵀW. Once every row is swept, A is minus its inverse. The updates
 //! of a *block* of rows are delayed and made together, so that A is read once for all of them.
 
+use std::array::from_fn;
+use std::cmp::Ordering;
 use std::ops::Range;
+use std::slice::from_ref;
 
-use super::kernels::{
-    Cholesky, Registers, SIDE, Square, subtract_product, transposed, with_registers,
-};
+use super::kernels::{Cholesky, Registers, SIDE, Square, subtract_product, with_registers};
 use crate::cpu::gemm::triangle;
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::Real;
@@ -32,8 +33,9 @@ pub(super) fn negated_inverse<'a, T: Real>(
         ((rows / 4).clamp(1, MOST_ROWS_PER_BLOCK), rows.div_ceil(SQUARES_PER_TASK));
     let (team, share) =
         (team.for_elements(side * side / 4), |task| chunk(task, SQUARES_PER_TASK, rows));
+    let minus_one = &from_fn(|r| from_fn(|c| T::from_f64(if r == c { -1.0 } else { 0.0 })));
     for index in 0..rows.div_ceil(height) {
-        let block = Block { matrix, factors, side, rows: chunk(index, height, rows) };
+        let block = Block { matrix, factors, minus_one, side, rows: chunk(index, height, rows) };
         for row in block.rows.clone() {
             let pivot = with_registers(
                 // SAFETY: no task is running.
@@ -63,6 +65,7 @@ struct Block<'a, T> {
     matrix: Buffer<'a, Square<T>>,
     /// The W of each of the block's rows, by column and then by row.
     factors: Buffer<'a, Square<T>>,
+    minus_one: &'a Square<T>,
     side: usize,
     rows: Range<usize>,
 }
@@ -137,11 +140,16 @@ impl<'a, T: Real> Block<'a, T> {
             unsafe {
                 let w = &mut self.factors.get_mut(self.factor_range(row..row + 1, column))[0];
                 let square = self.square(row.max(column), row.min(column));
-                if column == row {
-                    *w = [[T::ZERO; SIDE]; SIDE];
-                    (0..SIDE).for_each(|at| w[at][at] = T::from_f64(-1.0));
-                } else {
-                    *w = if column < row { *square } else { transposed(square) };
+                *w = match column.cmp(&row) {
+                    Ordering::Less => *square,
+                    Ordering::Equal => *self.minus_one,
+                    Ordering::Greater => [[T::ZERO; SIDE]; SIDE],
+                };
+                if column > row {
+                    // Compilers transpose with gathers, which take longer than this product.
+                    subtract_product(registers, w, from_ref(square), from_ref(self.minus_one));
+                }
+                if column != row {
                     self.catch_up(registers, w, [row, column], row);
                 }
                 *square = [[T::ZERO; SIDE]; SIDE];
