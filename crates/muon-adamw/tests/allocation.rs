@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
 
 use half::bf16;
 use muon_adamw::cpu::{Cpu, ElementwiseJob, Jobs, MuonJob, Pool, Prepared, StateViews};
-use muon_adamw::options::{Algorithm, Dtype, LrScale};
+use muon_adamw::options::{Algorithm, Dtype, LrScale, Method};
 use muon_adamw::state::{ADAMW_MOMENTS, GRAFT, MASTER, MOMENTUM, ROW_MOMENT};
 use muon_adamw::tensor::{Element, Layout, View, ViewMut};
 use muon_adamw::{Error, Options, Result, memory};
@@ -76,6 +76,8 @@ fn model() -> Vec<Parameter> {
         Parameter::new(&[200, 300], Options { normuon_beta2: Some(0.9), ..muon() }),
         Parameter::new(&[300, 200], Options { lr_scale: LrScale::GraftAdamW, ..muon() }),
         Parameter::new(&[400, 400], Options { ns_dtype: Dtype::Float32, ..muon() }),
+        Parameter::new(&[300, 400], Options { ns_method: Method::Zolotarev, ..muon() }),
+        Parameter::new(&[3, 40], Options { ns_method: Method::Halley, ..muon() }),
         Parameter::new(&[40, 50], Options { ns_steps: 100, ..muon() }),
         Parameter::new(&[3000, 5, 5], stack(&[3000, 5, 5])),
         Parameter::new(&[8, 4, 3, 3], stack(&[8, 36])),
