@@ -144,12 +144,19 @@ def lone_rank(monkeypatch):
 
 
 class Float32Sums(TorchFunctionMode):
-    """Makes float16 products as tensor cores do. Most CPUs take 100 times as long for real ones."""
+    """Makes float16 products as tensor cores do, and like AMD's MI200 takes subnormals for zero.
+
+    Most CPUs take 100 times as long for real ones.
+    """
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        is_product = function.__name__ in ("bmm", "baddbmm", "matmul", "__matmul__")
+        name = function.__name__
+        is_product = name in ("bmm", "baddbmm", "baddbmm_", "matmul", "__matmul__")
         if is_product and args[0].dtype == torch.float16:
-            return function(*(arg.float() for arg in args), **kwargs or {}).half()
+            *addend, left, right = (arg.float() for arg in args)
+            operands = (each.masked_fill_(each.abs() < 2.0**-14, 0) for each in (left, right))
+            result = function(*addend, *operands, **kwargs or {})
+            return args[0].copy_(result) if name.endswith("m_") else result.half()
         return function(*args, **kwargs or {})
 
 

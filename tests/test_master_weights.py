@@ -66,7 +66,7 @@ def test_masters_of_any_layout_round_as_pytorch_does(backend, dtype, relay):
     precise = torch.randn(50, 41, 3, 3) * torch.logspace(-9, 5, 41).view(41, 1, 1)
     weight = torch.nn.Parameter(relay(precise.to(dtype)))
     group = muon(weight, muon_shape=(50, 369), ns_backend=backend)
-    optimizer = train(MuonAdamW([group], lr=0.0, master_weights=True), [0])
+    optimizer = train(MuonAdamW([group], lr=0.0, weight_decay=0.0, master_weights=True), [0])
     optimizer.state[weight]["master_weight"].copy_(precise)
     weight.data[7::9, 3] = precise[7::9, 3] = 0.5
     train(optimizer, [1])

@@ -4,7 +4,7 @@ from reference import by_svd, error, plain_loop
 from runs import update_of
 
 from muon_adamw import zeropower_via_newton_schulz as zeropower
-from muon_adamw.backends import programs
+from muon_adamw.backends import precision, programs
 
 TOLERANCES = {torch.bfloat16: 0.01, torch.float16: 5e-3, torch.float32: 2e-5, torch.float64: 1e-12}
 
@@ -84,7 +84,7 @@ def default_precision():
 @pytest.mark.usefixtures("default_precision")
 def test_suspending_tf32_keeps_pytorchs_two_settings_in_agreement():
     torch.set_float32_matmul_precision("high")
-    with programs._true_float32("cuda"):
+    with precision._true_float32("cuda"):
         assert not torch.backends.cuda.matmul.allow_tf32
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cuda.matmul.allow_tf32

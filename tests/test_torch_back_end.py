@@ -19,12 +19,11 @@ from runs import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
 
 from muon_adamw import MuonAdamW, _bucket, _tensors, compat
 from muon_adamw import zeropower_via_newton_schulz as zeropower
 from muon_adamw.backends import adamw as adamw_side
-from muon_adamw.backends import programs, pytorch
+from muon_adamw.backends import compiled, iterations, programs, reductions
 from muon_adamw.step import nonfinite
 
 
@@ -40,7 +39,8 @@ class Recorder(TorchDispatchMode):
         self.calls[function.__name__] += 1
         given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)}
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            self.dtypes.add(tensor.dtype)
+            if tensor.ndim > 1:
+                self.dtypes.add(tensor.dtype)
             if id(storage := tensor.untyped_storage()) not in given and tensor.dtype != torch.uint8:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage), None)
@@ -83,7 +83,7 @@ def test_operations_grow_with_buckets_and_not_with_parameters(device, dtype, opt
     assert calls(2) == calls(11)
 
 
-def test_a_step_reads_from_the_device_once_and_makes_no_wider_type(gpu):
+def test_a_step_reads_from_the_device_once_and_makes_no_matrix_of_another_type(gpu):
     with torch.device("cuda:0"):
         optimizer = train(hybrid(track_updates=True), [0])
     with gpu.counting() as counts, Recorder() as recorder:
@@ -108,6 +108,7 @@ def test_the_device_check_holds_where_the_norm_drops_nan(device, monkeypatch, va
         return [tensor.abs().nan_to_num(0, float("inf")).amax() for tensor in tensors]
 
     monkeypatch.setattr(compat, "foreach_norm", metal_norm)
+    monkeypatch.setattr(reductions, "FLOAT64_NORM_DEVICES", set())
     monkeypatch.setattr(nonfinite, "NORM_DROPS_NAN", {device.type})
     optimizer = train(hybrid(ns_backend="torch"), [0])
     params_of(optimizer)[2].grad[3, 3] = value
@@ -158,22 +159,30 @@ def test_scratch_stays_within_the_limit(monkeypatch, shape, options, fast_float1
     )
 
 
-@pytest.mark.parametrize(("side", "share"), [(1024, 0.75), (4096, 0.5625)])
-def test_large_symmetric_products_skip_their_upper_blocks(side, share):
-    with FlopCounterMode(display=False) as counter:
-        zeropower(torch.empty(side, 4 * side, device="meta"))
-    symmetric, general = 2 * (2 * 4 + 14), 2 * 2 * 4
-    assert counter.get_total_flops() == (share * symmetric + general) * side**3
+@pytest.mark.parametrize(("side", "share"), [(2048, 1), (4096, 0.625)])
+def test_large_symmetric_products_skip_their_upper_blocks(gpu, side, share):
+    gpu.arithmetic = False
+    with gpu.counting() as counts:
+        zeropower(torch.empty(side, 4 * side, device="cuda:0"))
+    symmetric, general = 2 * (3 * 4 + 11), 2 * 3 * 4
+    assert counts.flops_by_dtype == {torch.float16: (share * symmetric + general) * side**3}
+
+
+@pytest.mark.parametrize("shape", [(2, 150, 400), (300, 200)], ids=str)
+def test_blocked_products_give_the_same_result(device, monkeypatch, shape):
+    monkeypatch.setattr(iterations, "SMALLEST_BLOCKED_SIDE", 128)
+    matrix = torch.randn(shape)
+    assert error(zeropower(matrix, backend="torch"), by_svd(matrix)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["torch", "plain"])
 def test_inductor_rounds_where_eager_mode_rounds(device, name):
     matrix = torch.randn(2, 8, 24)
-    compiled = zeropower(matrix, compiled=True, backend=name)
-    assert error(compiled, by_svd(matrix)) < 0.05
+    result = zeropower(matrix, compiled=True, backend=name)
+    assert error(result, by_svd(matrix)) < 0.05
     if (name, device.type) == ("plain", "cpu") and torch.__version__ < "2.16":
         pytest.skip("older C++ code generators of Inductor ignore emulate_precision_casts")
-    assert error(compiled, zeropower(matrix, backend=name)) < 2e-3
+    assert error(result, zeropower(matrix, backend=name)) < 2e-3
 
 
 @pytest.fixture
@@ -186,7 +195,7 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", traced)
     monkeypatch.setattr(programs, "_compiled", {})
-    monkeypatch.setattr(pytorch, "_warmed_up", set())
+    monkeypatch.setattr(compiled, "_warmed_up", set())
     return made
 
 
@@ -211,16 +220,16 @@ def test_padding_keeps_one_compiled_shape_and_gets_no_state(device, graphs, monk
             optimizer.step()
         return snapshot(optimizer)
 
-    monkeypatch.setattr(pytorch, "COMPILED_DEVICES", {device.type})
+    monkeypatch.setattr(compiled, "DEVICES", {device.type})
     torch.testing.assert_close(run(ns_compile=True), run(), rtol=1e-4, atol=1e-5)
     assert len(graphs) == 1
 
 
 def test_ns_compile_has_no_effect_on_a_cpu_step(graphs):
-    compiled, eager = (
+    asked, eager = (
         train(hybrid(ns_backend="torch", ns_compile=flag), [0]) for flag in (True, False)
     )
-    assert_same(snapshot(compiled), snapshot(eager))
+    assert_same(snapshot(asked), snapshot(eager))
     assert not graphs
 
 
@@ -228,7 +237,7 @@ def test_a_compile_error_reaches_the_caller_before_anything_changes(graphs, monk
     def broken(*_, **__):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(pytorch, "COMPILED_DEVICES", {"cpu"})
+    monkeypatch.setattr(compiled, "DEVICES", {"cpu"})
     monkeypatch.setattr(torch, "compile", broken)
     optimizer = train(hybrid(ns_backend="torch"), [0])
     optimizer.param_groups[0]["ns_compile"] = True

@@ -60,7 +60,8 @@ class Counts:
         elif name == "where":  # It converts its operands first.
             for operand in (each for each in inputs[1:] if each.dtype != result.dtype):
                 self._add("_to_copy", 1, operand.numel() * (operand.itemsize + result.itemsize))
-        self._add(name, launches, _bytes(inputs + outputs))
+        read_once = {id(tensor): tensor for tensor in inputs}.values()
+        self._add(name, launches, _bytes([*read_once, *outputs]))
 
     def _add(self, name: str, launches: int, moved: int) -> None:
         self.launches_by_operation[name] += launches

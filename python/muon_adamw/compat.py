@@ -24,6 +24,7 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_sub_ = torch._foreach_sub_
 fused_adamw_ = torch._fused_adamw_
+fused_sgd_ = torch._fused_sgd_
 
 # Like `torch.compiler.disable`, but it imports Dynamo at the first call and not at once.
 never_compiled = torch._compile._disable_dynamo

@@ -113,7 +113,7 @@ def _run_kernel(bucket: Bucket, counts: list[Tensor], tensors: list[list[Tensor]
         compat.foreach_add_(counts, counts[0].new_ones(()), alpha=1)
         compat.fused_adamw_(*arguments, **settings)
     else:
-        adamw(*arguments, fused=fused, foreach=False, **settings)
+        adamw(*arguments, fused=fused, foreach=False, found_inf=bucket.skip, **settings)
 
 
 def _in_pieces(rows: list[Row], on_host: bool) -> Iterator[list[Row]]:

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _core, _storage, compat
 from .._bucket import Bucket, UpdateNorms
+from .._state import State
 from .protocol import Operation
 
 Part = Literal["weights", "moments"]
@@ -33,6 +34,15 @@ _FLOAT32_ENTRIES = {
 _ONLY_STORAGE = (_core.SCALES, _core.ROUNDING_COUNTER, *_storage.MASTERS)
 
 
+class Floats(NamedTuple):
+    """Parameters and state in float32, and the stacks of which the decoded ones are views."""
+
+    params: list[Tensor]
+    states: list[State]
+    weights: Tensor | None
+    moments: dict[str, Tensor]
+
+
 def scratch_bytes(bucket: Bucket, shape: torch.Size, rule_bytes: int) -> int:
     """The peak for one parameter, whose step in float32 allocates `rule_bytes`."""
     if not bucket.is_compact:
@@ -49,29 +59,49 @@ def decoded(bucket: Bucket, parts: tuple[Part, ...] = BOTH) -> Iterator[Bucket]:
     if not bucket.is_compact:
         yield bucket
         return
-    params, states, shape = bucket.params, bucket.states, bucket.params[0].shape
-    names = _encoded_moments(bucket) if "moments" in parts else []
-    moments = {name: _storage.load_moment(states, name) for name in names}
-    has_weights = bucket.is_half and "weights" in parts
-    weights = _storage.load_weights(params, states) if has_weights else None
-    columns = {name: stack.unbind() for name, stack in moments.items()}
+    floats = load(bucket.params, bucket.states, parts)
     yield replace(
         bucket,
-        params=params if weights is None else list(weights.unbind()),
-        states=[s | {n: c[at] for n, c in columns.items()} for at, s in enumerate(states)],
+        params=floats.params,
+        states=floats.states,
         entries=[
             _FLOAT32_ENTRIES.get(entry.name.removesuffix(_core.CODES), entry)
             for entry in bucket.entries
             if not entry.name.endswith(_ONLY_STORAGE)
         ],
     )
-    first_row = bucket.offsets[0] // max(shape[1:].numel(), 1) if bucket.offsets else 0
-    is_random = moments or (has_weights and states[0].keys().isdisjoint(_storage.MASTERS))
-    noise = _storage.noise(states, shape, first_row) if is_random else None
-    for name, stack in moments.items():
-        _storage.store_moment(states, name, stack, noise, bucket.skip)
-    if weights is not None:
-        _storage.store_weights(params, states, weights, noise)
+    store(bucket.params, bucket.states, floats, first_row(bucket), bucket.skip)
+
+
+def first_row(bucket: Bucket) -> int:
+    return bucket.offsets[0] // max(bucket.params[0].shape[1:].numel(), 1) if bucket.offsets else 0
+
+
+def load(params: list[Tensor], states: list[State], parts: tuple[Part, ...] = BOTH) -> Floats:
+    """`decoded` for the compiler, which traces only tensors. What is not encoded is not copied."""
+    moments = {
+        name: _storage.load_moment(states, name)
+        for name in (_storage.MOMENTS if "moments" in parts else ())
+        if (stored := _storage.moment_of(states[0], name)) is not None and stored.itemsize < 4
+    }
+    has_weights = params[0].itemsize == 2 and "weights" in parts
+    weights = _storage.load_weights(params, states) if has_weights else None
+    columns = {name: stack.unbind() for name, stack in moments.items()}
+    if columns:
+        states = [s | {n: c[at] for n, c in columns.items()} for at, s in enumerate(states)]
+    return Floats(params if weights is None else list(weights.unbind()), states, weights, moments)
+
+
+def store(
+    params: list[Tensor], states: list[State], floats: Floats, first_row: int, skip: Tensor | None
+) -> None:
+    has_masters = any(name in states[0] for name in _storage.MASTERS)
+    is_random = floats.moments or (floats.weights is not None and not has_masters)
+    noise = _storage.noise(states, params[0].shape, first_row) if is_random else None
+    for name, stack in floats.moments.items():
+        _storage.store_moment(states, name, stack, noise, skip)
+    if floats.weights is not None:
+        _storage.store_weights(params, states, floats.weights, noise)
 
 
 def elementwise(
@@ -131,14 +161,21 @@ def _pieces(
                 yield whole, own
                 continue
             for rows in _storage.row_ranges(shape, most):
-                yield _rows_of(whole, rows), [operand[rows] for operand in own]
+                yield rows_of(whole, rows), [operand[rows] for operand in own]
 
 
-def _rows_of(single: Bucket, rows: slice) -> Bucket:
+def rows_of(single: Bucket, rows: slice) -> Bucket:
+    """A piece of one parameter. For Muon's whole step, it must hold whole matrices."""
     (parameter,), (grad,), state = single.params, single.grads, dict(single.states[0])
     for entry in single.entries:
         if entry.sharding in ("like_parameter", "per_block"):
             state[entry.name] = state[entry.name][rows]
+        elif entry.sharding in ("per_row", "per_matrix") and entry.name in state:
+            whole = state[entry.name]
+            start, stop, _ = (
+                at * len(whole) // len(parameter) for at in rows.indices(len(parameter))
+            )
+            state[entry.name] = whole[start:stop]
         elif entry.name == "step" and rows.start:  # AdamW advances the count that it is given.
             state[entry.name] = state[entry.name].clone()
     offset = (single.offsets or [0])[0] + rows.start * parameter.shape[1:].numel()

@@ -1,32 +1,31 @@
 """Newton-Schulz as PyTorch operations: the core's recipe, and the plain loop."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_R, _Q = 0, 2  # Slots of the recipe.
-_STRIP = 512  # Symmetric products skip blocks of at least this side.
-_MOST_STRIPS = 8
+from .reductions import rms
+from .scaling import Q, R, Recipe, Run
 
-Product = tuple[int, int, int, float, float, float, float]
-"""target ← α·left·right + β·left + δ·right + γ·I, as (target, left, right, α, β, γ, δ)."""
-
-
-class Run(NamedTuple):
-    """R ← XXᵀ, then the products, then X ← QX + shift·X."""
-
-    dtype: torch.dtype
-    growth: float
-    """The factor on the smallest singular values."""
-    shift: float
-    products: tuple[Product, ...]
+# From this side on, symmetric products skip their upper blocks. Below it, the further launches
+# and the copy of the lower blocks would cost about as much as that saves.
+SMALLEST_BLOCKED_SIDE = 4096
+_STRIPS = 4
 
 
-class Recipe(NamedTuple):
-    norm_margin: float
-    eps: float
-    runs: tuple[Run, ...]
+class Iterated(NamedTuple):
+    """What became of a stack of matrices. The result is `end` times `scale`."""
+
+    end: Tensor
+    scale: Tensor | float
+    start: Tensor
+    """The normalised matrices."""
+    start_rms: float
+    """The root mean square of each of those, but for `eps`."""
+    rms: Tensor | None
+    """That of each given matrix, where it is known."""
 
 
 class PlainLoop(NamedTuple):
@@ -56,35 +55,69 @@ def run_plain(matrix: Tensor, loop: PlainLoop) -> Tensor:
     return x.mT if tall else x
 
 
-def run_recipe(matrix: Tensor, recipe: Recipe) -> Tensor:
-    """Returns float32 or float64, so that the result is not rounded on its way to a weight."""
-    tall = matrix.size(-2) > matrix.size(-1)
-    x, gain = _normalize(matrix.reshape(-1, *matrix.shape[-2:]), recipe)
+def run_recipe(stack: Tensor, recipe: Recipe) -> Iterated:
+    """Iterates on (count, rows, columns), which it only reads."""
+    _, rows, columns = stack.shape
+    wide = torch.promote_types(stack.dtype, recipe.runs[0].dtype)
+    wide = torch.promote_types(wide, torch.float32)
+    unit = recipe.norm_margin * math.sqrt(rows * columns)  # From a root mean square to a norm.
+    size = rms(stack, wide)
+    divisor, scale = _divisor(size, recipe.eps / unit, recipe)
+    # X = start_rms·stack / divisor, split so that neither a huge nor a tiny stack overflows.
+    start_rms = recipe.input_scale / unit
+    if start_rms > 1:
+        divisor = divisor / start_rms
+    x, remainder = _rounded(stack, divisor, min(start_rms, 1.0), recipe.runs[0].dtype)
+    start = x
     for run in recipe.runs:
-        unrounded, x = x, x.to(run.dtype)
-        # Rounding to float16 gives a matrix of low rank new directions, which every later step
-        # would enlarge. So what it drops goes around the run, as small singular values would.
-        is_rounded = run.dtype == torch.float16 != unrounded.dtype
-        remainder = unrounded.sub_(x) if is_rounded else None
-        del unrounded
-        gain = gain.to(torch.promote_types(run.dtype, torch.float32))
-        q = _polynomial(x.mT if tall else x, gain, run)
-        # Moves as much of the gain into X as the run's growth makes room for.
-        absorbed = gain.clamp_min(1 / max(run.growth, 1.0))
-        q, gain = q.mul_(absorbed), gain / absorbed
-        product = x @ q.mT if tall else q @ x
-        if run.shift:
-            product.addcmul_(x, absorbed, value=run.shift)
-        if remainder is not None:
-            product.addcmul_(remainder, absorbed, value=run.growth)
-        x = product
-        del q, product, remainder
-    return (x * gain).view(matrix.shape)
+        if x.dtype != run.dtype:
+            x, remainder = _rounded(x, divisor.new_ones(()), 1.0, run.dtype)
+        x, remainder = _run(x, remainder, run), None
+    return Iterated(x, scale, start, start_rms, size)
 
 
-def _polynomial(wide: Tensor, gain: Tensor, run: Run) -> Tensor:
-    """The run's Q for the matrices gain·wide."""
-    slots = {_R: _symmetric_product(wide, wide.mT, 1.0, 0.0).mul_(gain.square())}
+def _divisor(size: Tensor, eps: float, recipe: Recipe) -> tuple[Tensor, Tensor | float]:
+    """What to divide matrices of this root mean square by, and the result's factor."""
+    size = size.clamp_min(torch.finfo(size.dtype).tiny)
+    exact = size + eps if eps else size
+    if not recipe.least_norm:
+        return exact, 1 / recipe.output_scale
+    divisor = exact.minimum(size / recipe.least_norm)
+    return divisor, (divisor / exact).div_(recipe.output_scale)
+
+
+def _rounded(
+    stack: Tensor, divisor: Tensor, factor: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """factor·stack / divisor in `dtype`, and for float16 by how much that is too large.
+
+    Rounding to float16 gives a matrix of low rank new directions, which every later step would
+    enlarge. So its error goes around the next run, as small singular values would.
+    """
+    has_remainder = dtype == torch.float16
+    if torch.compiler.is_compiling():
+        exact = stack / divisor * factor
+        x = exact.to(dtype)
+        return x, (x - exact).to(dtype) if has_remainder else None
+    x = stack.new_empty(stack.shape, dtype=dtype)
+    torch.addcdiv(divisor.new_zeros(()), stack, divisor, value=factor, out=x)
+    if not has_remainder:
+        return x, None
+    return x, torch.addcdiv(x, stack, divisor, value=-factor, out=torch.empty_like(x))
+
+
+def _run(x: Tensor, remainder: Tensor | None, run: Run) -> Tensor:
+    tall = x.size(1) > x.size(2)
+    q = _polynomial(x.mT if tall else x, run)
+    left, right = (x, q.mT) if tall else (q, x)
+    if remainder is None:
+        return _product(left, right, run.alpha, x, run.shift)
+    result = remainder.baddbmm_(left, right, alpha=run.alpha, beta=-run.slope)
+    return result.add_(x, alpha=run.shift) if run.shift else result
+
+
+def _polynomial(wide: Tensor, run: Run) -> Tensor:
+    slots = {R: _symmetric_product(wide, wide.mT, run.gram, 0.0)}
     for target, left, right, alpha, beta, gamma, delta in run.products:
         product = _symmetric_product(slots[left], slots[right], alpha, beta)
         if delta:
@@ -92,42 +125,26 @@ def _polynomial(wide: Tensor, gain: Tensor, run: Run) -> Tensor:
         if gamma:
             product.diagonal(dim1=-2, dim2=-1).add_(gamma)
         slots[target] = product
-    return slots[_Q]
+    return slots[Q]
 
 
-def _normalize(stack: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """X of norm 1, and the gain ≤ 1 that makes it the normalised matrix.
-
-    Kept apart, a matrix far smaller than eps does not underflow in float16.
-    """
-    wide_dtype = torch.promote_types(stack.dtype, recipe.runs[0].dtype)
-    wide_dtype = torch.promote_types(wide_dtype, torch.float32)
-    peak = torch.linalg.vector_norm(stack, float("inf"), dim=(1, 2), keepdim=True).to(wide_dtype)
-    peak = peak.clamp_min(torch.finfo(wide_dtype).tiny)
-    unit = stack / peak  # Its squares can neither overflow nor vanish.
-    rows = torch.linalg.vector_norm(unit, dim=2, keepdim=True)
-    norm = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(1e-18)
-    gain = norm / (recipe.norm_margin * norm + recipe.eps / peak)
-    return unit.div_(norm), gain
+def _product(left: Tensor, right: Tensor, alpha: float, addend: Tensor, beta: float) -> Tensor:
+    """α·left·right + β·addend. With β zero, the addend is neither read nor copied."""
+    return torch.baddbmm(addend, left, right, alpha=alpha, beta=beta)
 
 
 def _symmetric_product(left: Tensor, right: Tensor, alpha: float, beta: float) -> Tensor:
     """α·left·right + β·left, known to be symmetric. Large ones are made from their lower blocks."""
-
-    def block(start: int, end: int) -> Tensor:
-        rows, columns = left[:, start:end], right[:, :, :end]
-        if (alpha, beta) == (1.0, 0.0):
-            return torch.bmm(rows, columns)
-        return torch.baddbmm(rows[:, :, :end], rows, columns, beta=beta, alpha=alpha)
-
-    side = left.size(1)
-    strips = min(side // _STRIP, _MOST_STRIPS)
-    if strips < 2:
-        return block(0, side)
-    height = -(-side // (64 * strips)) * 64
-    result = left.new_empty(left.size(0), side, side)
+    count, side, _ = left.shape
+    if side < SMALLEST_BLOCKED_SIDE or torch.compiler.is_compiling():
+        return _product(left, right, alpha, left[:, :, :side], beta)
+    height = -(-side // (64 * _STRIPS)) * 64
+    result = left.new_empty(count, side, side)
     for start in range(0, side, height):
         end = min(start + height, side)
-        result[:, start:end, :end] = strip = block(start, end)
+        rows, strip = left[:, start:end], result[:, start:end, :end]
+        if beta:
+            strip.copy_(rows[:, :, :end])
+        strip.baddbmm_(rows, right[:, :, :end], alpha=alpha, beta=beta)
         result[:, :start, start:end] = strip[:, :, :start].mT
     return result

@@ -1,7 +1,8 @@
 """The back ends that run as PyTorch operations, on stacks of like-shaped parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,16 +10,14 @@ from torch import Tensor
 from .. import _core, compat
 from .._bucket import Bucket, UpdateNorms
 from .._state import State
-from .._tensors import NAMES
-from . import adamw, compact, muon_rules, programs
+from . import adamw, batches, compact, compiled, elementwise, muon_rules
+from .elementwise import Rates
+from .muon_rules import Rule
 from .protocol import Operation
 
-COMPILED_DEVICES = {"cuda"}
 SHAPING_OPTIONS = [
     n for n, _ in _core.Options.defaults() if n.startswith(("ns_", "muon_", "lr_scale"))
 ]
-
-_warmed_up: set[object] = set()
 
 
 class TorchBackend:
@@ -28,59 +27,13 @@ class TorchBackend:
         return False
 
     def prepare(self, buckets: list[Bucket], measure: bool) -> list[Operation]:
-        muon = [bucket for bucket in buckets if bucket.algorithm == "muon"]
-        others = [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
-        return [batch for bucket in muon for batch in self._batches(bucket, measure)] + others
-
-    def step(self, bucket: Bucket, measure: bool) -> list[UpdateNorms]:
-        """Steps a bucket now, within an operation that has reserved the scratch."""
-        return [norms for each in self.prepare([bucket], measure) for norms in each.run() or ()]
-
-    def _batches(self, bucket: Bucket, measure: bool) -> Iterator[Operation]:
-        options, params = bucket.options, bucket.params
-        first = params[0].new_empty((), dtype=bucket.state_dtype)
-        if pads := _is_compiled(options, first):  # Inactive ones count too, to keep it stable.
-            kind = type(params[0]), bucket.device, params[0].dtype
-            inactive = (p for p in bucket.members if p.grad is None)
-            params = params + [p for p in inactive if (type(p), p.device, p.dtype) == kind]
-        shapes = {
-            shape: (at, compact.scratch_bytes(bucket, shape, _scratch_bytes(options, shape, first)))
-            for at, shape in enumerate(dict.fromkeys(p.shape for p in params))
-        }
-        members = [(*shapes[p.shape], at < len(bucket.params)) for at, p in enumerate(params)]
-        for batch, padded_size in options.batches(members):
-            size = padded_size if pads else len(batch)
-            self._warm_up(options, first.expand(params[batch[0]].shape), size)
-            run = partial(self._step_batch, bucket.take(batch), size, measure)
-            yield Operation(run, size * members[batch[0]][1], bucket.device)
-
-    def _step_batch(self, batch: Bucket, size: int, measure: bool) -> list[UpdateNorms]:
-        with compact.decoded(batch) as twin:
-            return self._step_floats(twin, size, measure)
-
-    def _step_floats(self, bucket: Bucket, size: int, measure: bool) -> list[UpdateNorms]:
-        options, states, momenta = bucket.options, bucket.states, bucket.state(_core.MOMENTUM)
-        stack = muon_rules.stack_like(momenta, bucket.grads)
-        if _core.GRAFT in bucket.state_names:
-            pairs = zip(states, muon_rules.mean_squares(options, stack).unbind(), strict=True)
-            states = [state | {_core.GRADIENT_MEAN_SQUARE: each} for state, each in pairs]
-        muon_rules.update_momentum(options, stack, momenta)
-        if padding := size - len(states):
-            stack = torch.cat([stack, stack.new_zeros(padding, *stack.shape[1:])])
-        stack = muon_rules.orthogonalize(options, stack, states, self._iterate)[: len(states)]
-        return muon_rules.update_weights(bucket, bucket.weights, stack, measure)
-
-    def _iterate(self, matrices: Tensor, options: _core.Options, per_parameter: int) -> Tensor:
-        return programs.orthogonalize(matrices, options, _is_compiled(options, matrices))
-
-    def _warm_up(self, options: _core.Options, like: Tensor, count: int) -> None:
-        """Compiles now, so that a failure to compile leaves the step untaken."""
-        if _is_compiled(options, like):
-            settings = [getattr(options, name) for name in SHAPING_OPTIONS]
-            if (key := (count, like.shape, like.dtype, like.device, *settings)) not in _warmed_up:
-                zeros = like.new_zeros(count, *like.shape)
-                muon_rules.orthogonalize(options, zeros, [], self._iterate)
-                _warmed_up.add(key)
+        muon = [
+            _prepare_batch(batch, measure)
+            for bucket in buckets
+            if bucket.algorithm == "muon"
+            for batch in batches.cut(bucket, compiled.is_asked(bucket.options, bucket.device))
+        ]
+        return muon + [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
 
     def prepare_masters(self, buckets: list[Bucket]) -> tuple[list[Operation], list[Operation]]:
         before = []
@@ -97,58 +50,137 @@ class TorchBackend:
         return before, [Operation(partial(compat.copy_all, b.params, b.weights)) for b in buckets]
 
     def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
-        def run(blocks: Bucket, directions: list[Tensor] | None) -> None:
-            momenta = blocks.state(_core.MOMENTUM)
-            stack = muon_rules.stack_like(momenta, blocks.grads)
-            muon_rules.update_momentum(blocks.options, stack, momenta)
-            if directions:
-                compat.copy_all(directions, stack.unbind())
-
         if blocks.is_compact:
-            return compact.elementwise(blocks, run, ("moments",), directions)
-        return Operation(partial(run, blocks, directions), _stack_bytes(blocks), blocks.device)
+            return compact.elementwise(blocks, _advance_momenta, ("moments",), directions)
+        run = partial(_advance_momenta, blocks, directions)
+        return Operation(run, _float_bytes(blocks), blocks.device)
 
     def prepare_orthogonalize(
         self, options: _core.Options, directions: Tensor, updates: Tensor, states: list[State]
     ) -> Operation:
-        def run() -> None:
-            updates.copy_(muon_rules.orthogonalize(options, directions, states, self._iterate))
+        shape, device = directions.shape[1:], directions.device
+        rule = muon_rules.rule_for(options, shape, device)
+        arguments = rule, Rates(0.0, options.momentum, 0.0, None), directions, updates, states
+        function: Callable[..., None] = muon_rules.orthogonalize_
+        if compiled.is_asked(options, device):
+            compiled.warm_up(function, *arguments)
+            function = partial(compiled.call, function)
 
-        self._warm_up(options, directions[0], len(directions))
-        scratch = len(directions) * _scratch_bytes(options, directions.shape[1:], directions)
-        return Operation(run, scratch, directions.device)
+        def run() -> None:
+            with rule.precision(device):
+                function(*arguments)
+
+        scratch = len(directions) * batches.scratch_bytes(options, shape, rule, directions.dtype)
+        return Operation(run, scratch, device)
 
     def prepare_update(self, blocks: Bucket, updates: list[Tensor], measure: bool) -> Operation:
-        def run(blocks: Bucket, updates: list[Tensor]) -> list[UpdateNorms]:
-            stack = muon_rules.stack_like(blocks.weights, updates)
-            return muon_rules.update_weights(blocks, blocks.weights, stack, measure)
-
+        run = partial(_descend, measure=measure)
         if blocks.is_compact:
             return compact.elementwise(blocks, run, ("weights",), updates)
-        return Operation(partial(run, blocks, updates), 3 * _stack_bytes(blocks), blocks.device)
+        copies = 2 + measure + blocks.options.cautious_decay
+        return Operation(
+            partial(run, blocks, updates), copies * _float_bytes(blocks), blocks.device
+        )
 
 
 class PlainBackend(TorchBackend):
+    """The same, but for the iteration that `programs` picks."""
+
     name = "plain"
 
-    def _iterate(self, matrices: Tensor, options: _core.Options, per_parameter: int) -> Tensor:
-        """One parameter at a time, because a batched product may round differently."""
-        iterate = super()._iterate
-        each = [iterate(own.squeeze(0), options, 1) for own in matrices.split(per_parameter)]
-        return torch.stack(each).to(matrices.dtype)
+
+def _rates(bucket: Bucket) -> Rates:
+    return Rates(bucket.lr, bucket.options.momentum, bucket.options.weight_decay, bucket.skip)
 
 
-def _is_compiled(options: _core.Options, like: Tensor) -> bool:
-    return bool(options.ns_compile) and like.device.type in COMPILED_DEVICES
+def _prepare_batch(batch: batches.Batch, measure: bool) -> Operation:
+    bucket, rule, rates = batch.bucket, batch.rule, _rates(batch.bucket)
+    names = [
+        name for name in bucket.state_names if not (bucket.has_masters and name == _core.MASTER)
+    ]
+    states = [{name: state[name] for name in names} for state in bucket.states]
+    columns: list[list[Any]] = [bucket.weights, bucket.grads, states]
+    rest, padding = (compact.first_row(bucket), measure), batch.size - len(states)
+    if is_compiled := compiled.is_asked(bucket.options, bucket.device):
+        padded = (each + each[:1] * padding for each in columns)
+        compiled.warm_up(_step_each_decoded, rule, rates, *padded, *rest)
+
+    def run() -> list[UpdateNorms]:
+        with rule.precision(bucket.device):
+            if is_compiled:
+                padded = (each + compiled.zeros_like(each[:1] * padding) for each in columns)
+                norms = compiled.call(_step_each_decoded, rule, rates, *padded, *rest)
+            else:
+                norms = _step_decoded(rule, rates, bucket.weights, bucket.grads, states, *rest)
+        return [bucket.norms(*norms)] if norms else []
+
+    return Operation(run, batch.scratch_bytes, bucket.device)
 
 
-def _scratch_bytes(options: _core.Options, shape: torch.Size, state: Tensor) -> int:
-    working = programs.working_dtype(options, state.device)
-    return options.scratch_bytes(shape, NAMES[state.dtype], working)
+def _step_decoded(
+    rule: Rule,
+    rates: Rates,
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: list[State],
+    first_row: int,
+    measure: bool,
+) -> tuple[Tensor, Tensor] | None:
+    floats = compact.load(params, states)
+    norms = muon_rules.step_(rule, rates, floats.params, grads, floats.states, measure)
+    compact.store(params, states, floats, first_row, rates.skip)
+    return norms
 
 
-def _stack_bytes(bucket: Bucket) -> int:
-    return len(bucket.params) * bucket.params[0].numel() * bucket.state_dtype.itemsize
+def _step_each_decoded(
+    rule: Rule,
+    rates: Rates,
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: list[State],
+    first_row: int,
+    measure: bool,
+) -> tuple[Tensor, Tensor] | None:
+    """Decodes each parameter alone, because the compiler fuses nothing across a stack."""
+    each = [compact.load([p], [state]) for p, state in zip(params, states, strict=True)]
+    weights, decoded = [own.params[0] for own in each], [own.states[0] for own in each]
+    norms = muon_rules.step_(rule, rates, weights, grads, decoded, measure)
+    for p, state, floats in zip(params, states, each, strict=True):
+        compact.store([p], [state], floats, first_row, rates.skip)
+    return norms
+
+
+def _advance_momenta(blocks: Bucket, directions: list[Tensor] | None) -> None:
+    options, rates, momenta = blocks.options, _rates(blocks), blocks.state(_core.MOMENTUM)
+    if options.maximize or not (options.momentum and elementwise.is_fused(momenta)):
+        for at, (grad, momentum) in enumerate(zip(blocks.grads, momenta, strict=True)):
+            direction = elementwise.advance_(
+                grad, momentum, rates, options.nesterov, options.maximize
+            )
+            if directions:
+                directions[at].copy_(direction)
+        return
+    if directions and directions[0].dtype == momenta[0].dtype and elementwise.is_fused(directions):
+        compat.copy_all(directions, blocks.grads)
+        elementwise.advance_fused_(directions, momenta, rates, options.nesterov)
+        return
+    _, slots = elementwise.gather(blocks.grads, momenta[0].dtype)
+    elementwise.advance_fused_(slots, momenta, rates, options.nesterov or not directions)
+    compat.copy_all(directions or [], slots)
+
+
+def _descend(blocks: Bucket, updates: list[Tensor], measure: bool) -> list[UpdateNorms]:
+    flat, slots = elementwise.gather(updates, blocks.state_dtype)
+    arguments = blocks.weights, flat, slots, _rates(blocks), blocks.options.cautious_decay
+    if measure:
+        write = partial(elementwise.descend_, *arguments)
+        return [blocks.norms(*elementwise.measured(blocks.weights, write))]
+    elementwise.descend_(*arguments)
+    return []
+
+
+def _float_bytes(bucket: Bucket) -> int:
+    return sum(map(Tensor.numel, bucket.params)) * bucket.state_dtype.itemsize
 
 
 def _take_outside_writes(bucket: Bucket, batch: list[int]) -> None:
