@@ -14,7 +14,8 @@ TORCH_FLOOR := $(shell sed -n 's/^dependencies = ."torch>=\([0-9.]*\)".*/\1/p' p
 # One worker for each core. Idle threads sleep, so that they do not hold up another worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 QUICK_TESTS := $(addprefix tests/test_,adamw_step.py muon_step.py checkpoints.py nonfinite.py \
-	refusals.py master_weights.py auto_as_adamw.py reports.py)
+	refusals.py master_weights.py auto.py auto_as_adamw.py reports.py) \
+	$(addprefix tests/routing/test_,routing_rules.py routing_overrides.py)
 
 # $(call quietly,MESSAGE,COMMAND) shows the command's output only if it fails.
 quietly = @echo "$(1)"; output=$$( ($(2)) 2>&1) || { printf '%s\n' "$$output" >&2; exit 1; }

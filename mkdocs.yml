@@ -66,6 +66,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             show_source: false
+            docstring_options: { warn_missing_types: false }
             separate_signature: true
             merge_init_into_class: true
             members_order: source

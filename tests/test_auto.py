@@ -180,13 +180,10 @@ def test_a_whole_model_never_goes_to_adamw_in_silence():
         AutoMuonAdamW((probe := nn.Linear(4, 2)).parameters())
     AutoMuonAdamW([probe.bias])
     model = network()
-    gc.freeze()
-    try:
-        with pytest.warns(UserWarning, match="model="):
-            AutoMuonAdamW(model.parameters())
-        assert on_muon(model, AutoMuonAdamW(model.parameters(), model=model)) == HIDDEN
-    finally:
-        gc.unfreeze()
+    gc.freeze()  # For good, as frozen_heap.py does before each module.
+    with pytest.warns(UserWarning, match="model="):
+        AutoMuonAdamW(model.parameters())
+    assert on_muon(model, AutoMuonAdamW(model.parameters(), model=model)) == HIDDEN
 
 
 @pytest.mark.parametrize(

@@ -189,11 +189,22 @@ def find_overlap(
     tensors: list[tuple[int, int, Sequence[int], Sequence[int]]],
 ) -> tuple[int, int] | None: ...
 
-class RoutingError(ValueError): ...
+class RoutingError(ValueError):
+    """A model cannot be routed as asked, or an optimizer does not train it as it should."""
 
 @final
 class Route:
-    """Where one parameter goes, and why."""
+    """Where one parameter goes, and why.
+
+    Attributes:
+        name: Its first name in the model.
+        names: All of its names, which are several if it is tied.
+        algorithm: `"muon"` or `"adamw"`.
+        decay: Whether it gets weight decay.
+        numel: The number of its elements.
+        matrices: The rows and columns of each matrix that Muon orthogonalises.
+        reason: The rule or override that decided.
+    """
 
     id: int
     name: str

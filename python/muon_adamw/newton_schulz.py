@@ -42,6 +42,16 @@ def zeropower_via_newton_schulz(
 ) -> Tensor:
     """Pushes the singular values of each matrix in the last two axes to about 0.7 to 1.2.
 
+    This is the Newton-Schulz iteration of [Muon](https://kellerjordan.github.io/posts/muon/), by
+    Jordan et al. A tall matrix is transposed before it and after it.
+
+        X ← matrix / (‖matrix‖ + eps)
+        repeat `steps` times:  R ← XXᵀ,  X ← 3.4445·X + (−4.7750·R + 2.0315·R²)X
+
+    The rational methods take one step X ← (cI + Σ aᵢ(R + gᵢI)⁻¹)X instead. Halley's is from
+    [Nakatsukasa, Bai and Gygi](https://doi.org/10.1137/090774999), and Zolotarev's from
+    [Nakatsukasa and Freund](https://doi.org/10.1137/140990334).
+
     Args:
         matrix: A dense, real, nonempty tensor of rank two or more. It is not changed.
         steps: The number of Newton-Schulz steps.

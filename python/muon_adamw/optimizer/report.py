@@ -20,10 +20,15 @@ class GroupReport:
     """One entry of `param_groups`, or one side of an entry that has both."""
 
     name: str
+    """Such as `"muon_decay"` or `"group_0.muon"`."""
     algorithm: str
+    """`"muon"` or `"adamw"`."""
     lr: float
+    """Its learning rate now."""
     weight_decay: float
+    """Its weight decay now."""
     numel: int
+    """The number of elements in its parameters."""
     state_dtype: torch.dtype | None
     """What the moments of most of its elements are stored in, or None if it has none."""
     state_bytes: int
@@ -31,6 +36,7 @@ class GroupReport:
     steps: int
     """Steps in which it was updated."""
     backend: str
+    """What computes its updates, such as `"native"` or `"torch"`."""
     nonfinite: int
     """Skipped steps in which it had a non-finite gradient."""
     update_ratio: float | None
@@ -42,7 +48,9 @@ class Report:
     """A snapshot of an optimizer. It prints as a table."""
 
     groups: tuple[GroupReport, ...]
+    """A record for each group, or for each side of one."""
     skipped_steps: int
+    """Steps that were skipped because of a non-finite gradient."""
     instruction_set: str
     """What the native back end uses at the default precision."""
 

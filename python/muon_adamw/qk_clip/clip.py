@@ -26,7 +26,11 @@ _WHY_NOTHING = (
 
 
 class QKClip:
-    """Holds each attention head's largest logit at or under `threshold` (QK-Clip, from Kimi K2).
+    """Holds each attention head's largest logit at or under `threshold`.
+
+    This is QK-Clip, from [Kimi K2](https://arxiv.org/abs/2507.20534). A head whose largest scaled
+    logit is S gets the factor γ = threshold / max(S, threshold). Its query and key weights are each
+    multiplied by √γ. Where heads share their keys, the query weights take all of γ.
 
     Training passes record the largest logits, over all micro-batches. `apply()` then rescales the
     query and key weights of the heads over the threshold; `attach(optimizer)` does so every step.

@@ -32,7 +32,12 @@ Ranks = dict[Trial, Rank]
 class Grid:
     """The hyperparameters to try, swept one axis at a time from the middle of the others.
 
-    An axis with one value is held fixed. `adamw_lr` sweeps the hybrid's AdamW side apart.
+    An axis with one value is held fixed. One whose best value is at an end is extended.
+
+    Attributes:
+        lr: The learning rates.
+        weight_decay: The weight decays.
+        adamw_lr: Learning rates for the hybrid's AdamW side. By default it shares `lr`.
     """
 
     lr: Sequence[float]
