@@ -9,6 +9,11 @@ pub(super) trait Engine {
     /// Q ← the function of the R that [`Self::gram`] would give. Returns the trace of QR.
     fn rational(&mut self, scale: impl FnOnce(f64) -> f64, rational: &Rational) -> f64;
     fn multiply(&mut self, product: &Product);
+    /// Takes the last two steps from R, if it has a quicker way than the recipe's products. They
+    /// are either a run of their own, or extend the one in Q.
+    fn last_two_steps(&mut self, _is_own_run: bool) -> bool {
+        false
+    }
     /// The trace of R.
     fn trace(&self) -> f64;
     /// Whether two rows of X may be at a squared cosine above [`Shortcut::PARALLEL`]. Only the
@@ -73,12 +78,16 @@ impl<'a> Iteration<'a> {
             let mut is_last = index + 1 == recipe.runs.len();
             let may_be_only = index == 0 && (is_last || shortcut.is_some());
             let has_gram = aligns && may_be_only && engine.keep_gram();
-            run.products.iter().for_each(|product| engine.multiply(product));
+            if !(is_last && engine.last_two_steps(true)) {
+                run.products.iter().for_each(|product| engine.multiply(product));
+            }
             if let Some(shortcut) = shortcut {
                 let trace_before = engine.trace();
                 shortcut.probe.iter().for_each(|product| engine.multiply(product));
                 if Shortcut::is_safe(trace_before, engine.trace(), side) {
-                    shortcut.products.iter().for_each(|product| engine.multiply(product));
+                    if !engine.last_two_steps(false) {
+                        shortcut.products.iter().for_each(|product| engine.multiply(product));
+                    }
                     is_last = true;
                 }
             }

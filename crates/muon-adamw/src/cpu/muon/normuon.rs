@@ -21,15 +21,16 @@ pub(super) fn scratch_bytes(options: &Options, matrix: Matrix) -> usize {
     options.normuon_beta2.map_or(0, |_| bytes_for::<f64>(CHAINS * matrix.rows))
 }
 
-/// Updates `moment` and scales the rows of the matrix, which is `gain` times `x`.
-pub(super) fn normalize_rows<T: Real>(
+/// Updates `moment` and scales the rows of the matrix, which is `gain` times `x`. Returns
+/// the factors of the rows.
+pub(super) fn normalize_rows<'a, T: Real>(
     x: &mut Workspace<'_, T>,
     gain: f64,
     moment: &mut StridedMut<'_>,
     beta: f64,
-    scratch: &mut [u8],
+    scratch: &'a mut [u8],
     team: Team<'_>,
-) {
+) -> &'a [f64] {
     let ([rows, columns], sums) = (x.shape(), bytemuck::cast_slice_mut::<u8, f64>(scratch));
     sums.fill(0.0);
     let shared = Buffer::new(sums);
@@ -65,21 +66,26 @@ pub(super) fn normalize_rows<T: Real>(
         (before, after, sums[row]) = (before + squares, after + squares * factor * factor, factor);
     }
     let restore = (before / f64::max(after, f64::MIN_POSITIVE)).sqrt();
-    let scaled = |factor: f64| T::from_f64(factor * restore);
+    let factors = &mut sums[..rows];
+    factors.iter_mut().for_each(|factor| *factor *= restore);
     for_each_piece(
         x,
         team,
         #[inline(always)]
         |piece, values| match piece {
             Piece::Row(row) => {
-                let factor = scaled(sums[row]);
+                let factor = T::from_f64(factors[row]);
                 values.iter_mut().for_each(|x| *x *= factor);
             }
             Piece::Column(_, some) => {
-                values.iter_mut().zip(&sums[some]).for_each(|(x, &factor)| *x *= scaled(factor));
+                values
+                    .iter_mut()
+                    .zip(&factors[some])
+                    .for_each(|(x, &factor)| *x *= T::from_f64(factor));
             }
         },
     );
+    factors
 }
 
 /// A part of the matrix that is contiguous in the workspace.

@@ -70,24 +70,31 @@ impl<'a> Passes<'a> {
         gain * self.job.options.lr_scale.factor(self.job.matrix.rows, self.job.matrix.columns)
     }
 
-    /// Normalises, scales and stores the whole result, which is `gain` times X.
+    /// Normalises, scales and stores the whole result, which is `gain` times X. `row_products` are
+    /// the inner products of the rows of X before and after, times the square of the gain.
     pub fn store_all<T: Real>(
         &mut self,
         x: &mut Workspace<'_, T>,
         gain: f64,
         iteration: &Iteration<'_>,
+        row_products: Option<&[f32]>,
         row_sums: &mut [u8],
     ) {
         let (job, team) = (&mut self.job, self.team);
+        let mut alignment = iteration.alignment;
         if let (Some(moment), Some(beta)) =
             (&mut job.state.get(ROW_MOMENT), job.options.normuon_beta2)
         {
-            normuon::normalize_rows(x, gain, moment, beta, row_sums, team);
+            let factors = normuon::normalize_rows(x, gain, moment, beta, row_sums, team);
+            alignment = row_products.map(|products| {
+                let weighted = factors.iter().zip(products).map(|(by, &each)| by * f64::from(each));
+                weighted.sum::<f64>() / (gain * iteration.norm)
+            });
         }
         let mut scale = self.fixed_scale(gain);
         if let Some(statistics) = self.statistics {
             let measure = || graft::alignment(&self.job, &x.strided(), iteration, team);
-            let alignment = iteration.alignment.unwrap_or_else(measure);
+            let alignment = alignment.unwrap_or_else(measure);
             let factor = graft::factor(&self.job, statistics, iteration, alignment);
             scale *= factor;
             if factor == 0.0 {

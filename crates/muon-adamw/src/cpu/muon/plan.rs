@@ -5,17 +5,19 @@ use super::normuon;
 use super::passes::Passes;
 use crate::cpu::UpdateNorms;
 use crate::cpu::access::Span;
-use crate::cpu::gemm::int16::{self, Int16, Kernel};
+use crate::cpu::gemm::int16::{self, Extras, Int16, Kernel};
 use crate::cpu::gemm::{Iteration, Workspace, float};
 use crate::cpu::parallel::Team;
 use crate::cpu::real::Real;
 use crate::cpu::scratch::carve;
 use crate::geometry::Matrix;
-use crate::options::Options;
+use crate::options::{Coefficients, Options};
 use crate::recipe::{Arithmetic, Precision, Recipe};
 
 /// Thinner matrices would be mostly padding in the int16 kernels.
 const THINNEST_INT16: usize = 5;
+/// On thinner matrices, the sums that replace a product of the last two steps cost as much.
+const THINNEST_JOINED: usize = 128;
 /// What the work around the products costs, as measured in operations of the microkernel.
 const COST_PER_MATRIX: f64 = 5e5;
 const COST_PER_ELEMENT: f64 = 250.0;
@@ -26,6 +28,7 @@ pub(super) struct MatrixPlan {
     recipe: Recipe,
     /// `None` unless the last runs are in int16.
     kernel: Option<Kernel>,
+    extras: Extras,
     pub scratch_bytes: usize,
     /// The time for one matrix, in operations of the microkernel.
     pub cost: f64,
@@ -39,12 +42,14 @@ impl MatrixPlan {
         let recipe = Recipe::new(options, arithmetic, short, long);
         let kernel = kernel.filter(|_| recipe.uses(Precision::Sixteen));
 
+        let extras = extras(options, &recipe, matrix);
+
         let single = [Workspace::<f32>::bytes(shape, 1), float::scratch_bytes::<f32>(shape)];
         let double = [Workspace::<f64>::bytes(shape, 1), float::scratch_bytes::<f64>(shape)];
         let [workspace, last_runs] = match kernel {
             Some(_) => [
                 Workspace::<f32>::bytes(shape, int16::PANEL),
-                Int16::scratch_bytes(short, long, aligns(options)),
+                Int16::scratch_bytes(short, long, extras),
             ],
             None if recipe.uses(Precision::Float32) => single,
             None => double,
@@ -56,6 +61,7 @@ impl MatrixPlan {
         let around_products = COST_PER_MATRIX + COST_PER_ELEMENT * (short * long) as f64;
         Self {
             kernel,
+            extras,
             scratch_bytes: row_sums + workspace + last_runs.max(early_runs),
             cost: recipe.operations(short, long) + around_products,
             recipe,
@@ -83,7 +89,7 @@ impl MatrixPlan {
                 self.run_in_strips(kernel, passes, row_sums, scratch);
             }
             Some(kernel) => self.run_whole(passes, row_sums, scratch, |x, iteration, scratch| {
-                let mut engine = Int16::new(kernel, x, aligns(options), scratch, team);
+                let mut engine = Int16::new(kernel, x, self.extras, scratch, team);
                 engine.iterate(iteration);
                 engine.finish(None, None);
             }),
@@ -110,7 +116,7 @@ impl MatrixPlan {
 
     fn iteration(&self, job: &MatrixJob<'_>, prescale: Option<f64>) -> Iteration<'_> {
         let side = job.matrix.sides().0;
-        Iteration::new(&self.recipe, side, prescale.unwrap_or(1.0), aligns(job.options))
+        Iteration::new(&self.recipe, side, prescale.unwrap_or(1.0), job.options.grafts())
     }
 
     /// The first product follows each strip's momentum, and each strip's update the last product.
@@ -122,13 +128,12 @@ impl MatrixPlan {
         mut scratch: &mut [u8],
     ) {
         let mut x = self.workspace(&passes.job, &mut scratch);
-        let mut engine =
-            Int16::new(kernel, &mut x, aligns(passes.job.options), scratch, passes.team);
+        let mut engine = Int16::new(kernel, &mut x, self.extras, scratch, passes.team);
         engine.load(Some(passes));
         let prescale = passes.finish_loading(engine.x);
         let mut iteration = self.iteration(&passes.job, prescale);
         match prescale {
-            None => return passes.store_all(&mut x, f64::NAN, &iteration, row_sums),
+            None => return passes.store_all(&mut x, f64::NAN, &iteration, None, row_sums),
             Some(1.0) => {}
             Some(_) => engine.load(None),
         }
@@ -136,7 +141,9 @@ impl MatrixPlan {
         let scale = passes.early_scale(&iteration);
         engine.finish(Some(passes), scale);
         if scale.is_none() {
-            passes.store_all(&mut x, iteration.gain(), &iteration, row_sums);
+            let is_single_run = iteration.alignment.is_some();
+            let (x, row_products) = engine.into_result(is_single_run);
+            passes.store_all(x, iteration.gain(), &iteration, row_products, row_sums);
         }
     }
 
@@ -169,11 +176,26 @@ impl MatrixPlan {
             last_runs(&mut x, &mut iteration, scratch);
             iteration.gain()
         });
-        passes.store_all(&mut x, gain, &iteration, row_sums);
+        passes.store_all(&mut x, gain, &iteration, None, row_sums);
     }
 }
 
-/// Whether the iteration can give the graft its ⟨X, O⟩. NorMuon changes the result afterwards.
-fn aligns(options: &Options) -> bool {
-    options.grafts() && options.normuon_beta2.is_none()
+fn extras(options: &Options, recipe: &Recipe, matrix: Matrix) -> Extras {
+    let (short, long) = matrix.sides();
+    let gram_serves = match options.normuon_beta2 {
+        // NorMuon's factors can weigh the diagonal of QR only if they belong to the short side.
+        Some(_) => matrix.rows == short,
+        None => recipe.rational.is_none(),
+    };
+    let is_default =
+        options.ns_coefficients.table(options.ns_steps) == Coefficients::Jordan.table(5);
+    // On a squarer matrix either would save 1% of the time, for half the matrix's size in scratch.
+    let is_oblong = long >= 2 * short;
+    Extras {
+        keeps_gram: options.grafts() && gram_serves && is_oblong,
+        joins_last_steps: is_default
+            && recipe.shortcut.is_some()
+            && is_oblong
+            && short >= THINNEST_JOINED,
+    }
 }

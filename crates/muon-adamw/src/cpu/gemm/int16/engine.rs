@@ -1,17 +1,18 @@
 //! Holds X and the small symmetric matrices, and takes a recipe's products on them.
 
+use super::formula::{Formula, P, Q, R, TWO_DEFAULT_STEPS};
 use super::pack::{Line, Packed};
 use super::prefetcher::Prefetcher;
 use super::products::{Products, Start};
 use super::strip::{self, Strip};
-use super::symmetric::{Symmetric, trace_of_product};
+use super::symmetric::{Symmetric, Terms, diagonal_of_product};
 use super::{Kernel, PANEL, padding, with_vector};
 use crate::cpu::access::{Span, StridedMut, Window};
 use crate::cpu::gemm::{Engine, Iteration, Workspace, inverse};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::vectorized;
 use crate::cpu::scratch::{Buffer, bytes_for};
-use crate::recipe::{Precision, Product, Rational, Shortcut, Slot};
+use crate::recipe::{Precision, Product, Rational, Shortcut};
 
 /// The tensors that X comes from and goes to.
 pub(in crate::cpu) trait Tensors {
@@ -27,19 +28,30 @@ pub(in crate::cpu) trait Tensors {
     fn upcoming(&self) -> [Span; 2];
 }
 
+/// What takes one more symmetric matrix of scratch each.
+#[derive(Clone, Copy, Default)]
+pub(in crate::cpu) struct Extras {
+    /// Keep the first R, so that the graft's ⟨X, O⟩ needs no pass over X.
+    pub keeps_gram: bool,
+    /// The recipe ends in two default steps; take them in four products.
+    pub joins_last_steps: bool,
+}
+
 /// Call [`Self::load`], [`Self::iterate`] and [`Self::finish`], in that order.
 pub(in crate::cpu) struct Int16<'a, 'x> {
     pub x: &'a mut Workspace<'x, f32>,
     side: usize,
     products: Products<'a>,
-    slots: [Symmetric<'a>; 3],
+    /// The fourth is the first again, unless it `joins_last_steps`.
+    slots: [Symmetric<'a>; 4],
+    joins_last_steps: bool,
     /// Room for a copy of the first R.
     first_gram: Option<Symmetric<'a>>,
     /// Room for the two operands of a product, and the slots that they now hold.
     operands: [Buffer<'a, Line>; 2],
-    packed: [Option<Slot>; 2],
+    packed: [Option<usize>; 2],
     /// Q ← QP waits until R has been advanced, because packing Q displaces the packed R.
-    deferred: Option<Product>,
+    deferred: Option<Formula>,
     /// Whether R's squares hold XXᵀ.
     has_gram: bool,
     /// Whether X is yet to be multiplied by Q.
@@ -52,15 +64,10 @@ fn operand_lines(short: usize, long: usize) -> [usize; 2] {
     [symmetric, symmetric.max(strip)]
 }
 
-/// Whether the graft's ⟨X, O⟩ is worth a copy of R. Otherwise it takes a pass over X.
-fn keeps_gram(short: usize, long: usize, aligns: bool) -> bool {
-    aligns && long >= 2 * short
-}
-
 impl<'a, 'x> Int16<'a, 'x> {
     /// The scratch that it needs beside the workspace.
-    pub fn scratch_bytes(short: usize, long: usize, aligns: bool) -> usize {
-        let symmetric = 3 + usize::from(keeps_gram(short, long, aligns));
+    pub fn scratch_bytes(short: usize, long: usize, extras: Extras) -> usize {
+        let symmetric = 3 + usize::from(extras.keeps_gram) + usize::from(extras.joins_last_steps);
         symmetric * Symmetric::scratch_bytes(short)
             + bytes_for::<Line>(operand_lines(short, long).iter().sum())
     }
@@ -68,18 +75,20 @@ impl<'a, 'x> Int16<'a, 'x> {
     pub fn new(
         kernel: Kernel,
         x: &'a mut Workspace<'x, f32>,
-        aligns: bool,
+        extras: Extras,
         mut scratch: &'a mut [u8],
         team: Team<'a>,
     ) -> Self {
         let (side, long) = (x.rows.min(x.columns), x.rows.max(x.columns));
         let mut slot = || Symmetric::carve(&mut scratch, side);
+        let [r, p, q] = [slot(), slot(), slot()];
         Self {
             x,
             side,
-            products: Products::new(kernel, team),
-            slots: [slot(), slot(), slot()],
-            first_gram: keeps_gram(side, long, aligns).then(slot),
+            products: Products { kernel, team, prefetcher: Prefetcher::default() },
+            slots: [r, p, q, if extras.joins_last_steps { slot() } else { r }],
+            joins_last_steps: extras.joins_last_steps,
+            first_gram: extras.keeps_gram.then(slot),
             operands: operand_lines(side, long).map(|lines| Buffer::carve(&mut scratch, lines)),
             packed: [None; 2],
             deferred: None,
@@ -119,18 +128,18 @@ impl<'a, 'x> Int16<'a, 'x> {
                 if let Some(next) = windows.peek().filter(|_| loads_strips) {
                     let ([gradient, momentum], x) =
                         (tensors.inputs(next), self.x.strided().span(next));
-                    self.products
-                        .prefetch(Prefetcher::new([gradient, momentum, x], self.work(&window) / 2));
+                    self.products.prefetcher =
+                        Prefetcher::new([gradient, momentum, x], self.work(&window) / 2);
                 } else if is_whole {
                     let ([gradient, momentum], weight) =
                         (tensors.upcoming(), tensors.output(&window));
                     let work = 3 * self.work(&window) / 2 + 8 * self.side.pow(3);
-                    self.products.prefetch(Prefetcher::new([weight, gradient, momentum], work));
+                    self.products.prefetcher = Prefetcher::new([weight, gradient, momentum], work);
                 }
             }
             let packed = self.pack_strip(&window, self.x.is_wide());
             // SAFETY: `self` is borrowed exclusively, and the strip is packed.
-            unsafe { self.products.symmetric(self.slot(Slot::R), [packed; 2], start) };
+            unsafe { self.products.symmetric(self.slots[R], [packed; 2], start) };
             start = Start::Target;
         }
         self.has_gram = true;
@@ -139,6 +148,29 @@ impl<'a, 'x> Int16<'a, 'x> {
     /// Takes the 16-bit runs, all but their last product with X.
     pub fn iterate(&mut self, iteration: &mut Iteration<'_>) {
         iteration.advance(self, Precision::Sixteen);
+    }
+
+    /// X, and if it is wanted and the first R was kept, the diagonal of Q times that R. After a
+    /// single run, those are the inner products of the short side's vectors before and after.
+    pub fn into_result(
+        mut self,
+        wants_diagonal: bool,
+    ) -> (&'a mut Workspace<'x, f32>, Option<&'a [f32]>) {
+        let diagonal = if wants_diagonal { self.diagonal_with_gram() } else { None };
+        (self.x, diagonal)
+    }
+
+    /// It lies in R's diagonal.
+    fn diagonal_with_gram(&mut self) -> Option<&'a [f32]> {
+        // SAFETY: `self` is borrowed exclusively, and R's diagonal has served.
+        let (gram, q, result) = unsafe {
+            (self.first_gram?.parts(), self.slots[Q].parts(), self.slots[R].diagonal.all_mut())
+        };
+        vectorized(
+            #[inline(always)]
+            || diagonal_of_product(q, gram, result),
+        );
+        Some(&result[..self.side])
     }
 
     /// Takes that product. With a `scale`, it hands each finished strip to the tensors.
@@ -156,14 +188,14 @@ impl<'a, 'x> Int16<'a, 'x> {
     fn multiply_x(&mut self, tensors: &mut Option<&mut dyn Tensors>, scale: Option<f64>) {
         self.owes_apply = false;
         // The second buffer has the room for strips.
-        let (q, is_wide) = ((self.slot(Slot::Q), self.pack_slot(Slot::Q, 0)), self.x.is_wide());
+        let (q, is_wide) = ((self.slots[Q], self.pack_slot(Q, 0)), self.x.is_wide());
         let (mut windows, mut is_first) = (self.windows().peekable(), true);
         while let Some(window) = windows.next() {
             let next = windows.peek().map(|next| [self.x.strided().span(next), Span::default()]);
             if let Some(tensors) = tensors.as_ref().filter(|_| !is_first || next.is_some()) {
                 let [first, second] = next.unwrap_or_else(|| tensors.upcoming());
                 let spans = [tensors.output(&window), first, second];
-                self.products.prefetch(Prefetcher::new(spans, self.work(&window)));
+                self.products.prefetcher = Prefetcher::new(spans, self.work(&window));
             }
             let packed = self.pack_strip(&window, !is_wide);
             // SAFETY: `self` is borrowed exclusively, and both operands are packed.
@@ -173,10 +205,6 @@ impl<'a, 'x> Int16<'a, 'x> {
             }
             is_first = false;
         }
-    }
-
-    fn slot(&self, slot: Slot) -> Symmetric<'a> {
-        self.slots[slot as usize]
     }
 
     fn pack_strip(&mut self, window: &Window, by_rows: bool) -> Packed<'a> {
@@ -193,41 +221,46 @@ impl<'a, 'x> Int16<'a, 'x> {
     }
 
     /// Packs a slot into one of the two buffers, unless it is there.
-    fn pack_slot(&mut self, slot: Slot, buffer: usize) -> Packed<'a> {
+    fn pack_slot(&mut self, slot: usize, buffer: usize) -> Packed<'a> {
         let packed = self.operand(buffer);
         if self.packed[buffer].replace(slot) != Some(slot) {
             // SAFETY: `self` is borrowed exclusively.
-            unsafe { self.products.pack_symmetric(self.slot(slot), packed) };
+            unsafe { self.products.pack_symmetric(self.slots[slot], packed) };
         }
         packed
     }
 
-    fn multiply_now(&mut self, product: &Product) {
-        let &Product { target, left, right, alpha, beta, gamma, .. } = product;
+    fn evaluate(&mut self, Formula { target, operands: [left, right], factors, addends }: Formula) {
         let holds = |buffer: usize, slot| self.packed[buffer] == Some(slot);
         let first = usize::from(holds(1, left) || (holds(0, right) && left != right));
         let second = if left == right { first } else { 1 - first };
-        let operands = match alpha {
-            0.0 => [self.operand(first); 2],
+        let packed = match factors {
+            [0.0, ..] => [self.operand(first); 2],
             _ => [self.pack_slot(left, first), self.pack_slot(right, second)],
         };
-        let factors = [alpha, beta, gamma].map(|factor| factor as f32);
-        let terms = Start::Terms([self.slot(left), self.slot(right)], factors);
+        let operands = [self.slots[left], self.slots[right]];
+        let start = match addends {
+            None => Start::Terms(&Terms { operands, factors, addends: [] }),
+            Some(addends) => {
+                let addends = addends.map(|(slot, factor)| (self.slots[slot], factor));
+                Start::MoreTerms(&Terms { operands, factors, addends })
+            }
+        };
         // SAFETY: `self` is borrowed exclusively, and both operands are packed.
-        unsafe { self.products.symmetric(self.slot(target), operands, terms) };
+        unsafe { self.products.symmetric(self.slots[target], packed, start) };
         self.complete(target);
     }
 
     fn flush(&mut self) {
-        if let Some(product) = self.deferred.take() {
-            self.multiply_now(&product);
+        if let Some(formula) = self.deferred.take() {
+            self.evaluate(formula);
         }
     }
 
     /// Takes over a slot whose squares have just been computed.
-    fn complete(&mut self, slot: Slot) {
+    fn complete(&mut self, slot: usize) {
         self.packed = self.packed.map(|held| held.filter(|&held| held != slot));
-        let matrix = self.slot(slot);
+        let matrix = self.slots[slot];
         // SAFETY: `self` is borrowed exclusively.
         with_vector!(self.products.kernel, v => unsafe { matrix.extract_diagonal(v) });
     }
@@ -242,7 +275,7 @@ impl<'a, 'x> Int16<'a, 'x> {
             self.load(None);
         }
         self.has_gram = false;
-        let r = self.slot(Slot::R);
+        let r = self.slots[R];
         // SAFETY: `self` is borrowed exclusively. Rounded rows keep their norms, so this is ‖X‖².
         let (factor, count) = unsafe { (scale(r.trace_of_squares()) as f32, r.parts()[0].len()) };
         self.products.team.for_each(count.div_ceil(ELEMENTS_PER_TASK), |task| {
@@ -259,40 +292,55 @@ impl<'a, 'x> Int16<'a, 'x> {
 impl Engine for Int16<'_, '_> {
     fn gram(&mut self, scale: impl FnOnce(f64) -> f64) {
         self.scaled_gram(scale);
-        self.complete(Slot::R);
+        self.complete(R);
     }
 
     fn rational(&mut self, scale: impl FnOnce(f64) -> f64, rational: &Rational) -> f64 {
         self.scaled_gram(scale);
-        self.slots.swap(Slot::R as usize, Slot::Q as usize);
+        if let Some(copy) = self.first_gram {
+            self.keep_gram();
+            // SAFETY: `self` is borrowed exclusively.
+            with_vector!(self.products.kernel, v => unsafe { copy.extract_diagonal(v) });
+        }
+        self.slots.swap(R, Q);
         // SAFETY: `self` is borrowed exclusively.
-        let triangles =
-            [Slot::Q, Slot::P, Slot::R].map(|slot| unsafe { self.slot(slot).squares.all_mut() });
+        let triangles = [Q, P, R].map(|slot| unsafe { self.slots[slot].squares.all_mut() });
         let trace = inverse::evaluate(rational, triangles, self.side, self.products.team);
-        self.complete(Slot::Q);
+        self.complete(Q);
         trace
     }
 
     fn multiply(&mut self, product: &Product) {
-        debug_assert_eq!(product.delta, 0.0);
-        let slots = [product.target, product.left, product.right];
-        if product.target != Slot::R || slots.contains(&Slot::Q) {
+        let formula @ Formula { target, operands, .. } = product.into();
+        if target != R || operands.contains(&Q) {
             self.flush();
         }
-        match slots {
-            [Slot::Q, Slot::Q, Slot::P] => self.deferred = Some(*product),
-            _ => self.multiply_now(product),
+        match (target, operands) {
+            (Q, [Q, P]) => self.deferred = Some(formula),
+            _ => self.evaluate(formula),
         }
+    }
+
+    fn last_two_steps(&mut self, is_own_run: bool) -> bool {
+        if self.joins_last_steps {
+            self.flush();
+            TWO_DEFAULT_STEPS.into_iter().for_each(|formula| self.evaluate(formula));
+            match is_own_run {
+                true => self.slots.swap(P, Q),
+                false => self.evaluate(Formula::new(Q, [Q, P], [1.0, 0.0, 0.0])),
+            }
+        }
+        self.joins_last_steps
     }
 
     fn trace(&self) -> f64 {
         // SAFETY: no task is running.
-        let diagonal = unsafe { self.slot(Slot::R).diagonal.get(0..self.side) };
+        let diagonal = unsafe { self.slots[R].diagonal.get(0..self.side) };
         diagonal.iter().copied().map(f64::from).sum()
     }
 
     fn has_parallel_rows(&self) -> bool {
-        let r = self.slot(Slot::R);
+        let r = self.slots[R];
         // SAFETY: no task is running.
         with_vector!(self.products.kernel, v => unsafe { r.has_correlation_above(v, Shortcut::PARALLEL) })
     }
@@ -300,20 +348,15 @@ impl Engine for Int16<'_, '_> {
     fn keep_gram(&mut self) -> bool {
         let Some(copy) = self.first_gram else { return false };
         // SAFETY: `self` is borrowed exclusively.
-        let (copy, r) = unsafe { (copy.parts(), self.slot(Slot::R).parts()) };
+        let (copy, r) = unsafe { (copy.parts(), self.slots[R].parts()) };
         copy.into_iter().zip(r).for_each(|(copy, part)| copy.copy_from_slice(part));
         true
     }
 
     fn trace_with_gram(&mut self) -> f64 {
         self.flush();
-        let Some(gram) = self.first_gram else { return f64::NAN };
-        // SAFETY: `self` is borrowed exclusively.
-        let (q, gram) = unsafe { (self.slot(Slot::Q).parts(), gram.parts()) };
-        vectorized(
-            #[inline(always)]
-            move || trace_of_product(q, gram),
-        )
+        let diagonal = self.diagonal_with_gram().unwrap_or_default();
+        diagonal.iter().copied().map(f64::from).sum()
     }
 
     fn apply(&mut self, shift: f64) {
@@ -321,7 +364,7 @@ impl Engine for Int16<'_, '_> {
         if shift != 0.0 {
             self.packed = [None; 2];
             // SAFETY: `self` is borrowed exclusively.
-            unsafe { self.slot(Slot::Q).add_shift(shift as f32) };
+            unsafe { self.slots[Q].add_shift(shift as f32) };
         }
         self.owes_apply = true;
     }

@@ -87,14 +87,16 @@ pub(super) unsafe fn multiply<V: Vector>(
         upcoming: std::ptr::null(),
     };
     while remaining > 0 {
-        let panels = remaining.min(2 * V::LANES / PANEL);
+        // A tile that is one vector wide would be bound by its loads.
+        let takes_three = V::MR == 8 && remaining == 3 && v.uses_winograd();
+        let panels = if takes_three { 3 } else { remaining.min(2 * V::LANES / PANEL) };
         let is_last = remaining == panels;
         operands.upcoming = match is_last {
             true => operands.left.wrapping_add(operands.right_step),
             false => operands.right.wrapping_add(panels * operands.right_step),
         };
         let multiplications = rows * panels * PANEL * 4 * V::QUADS_PER_ROUND * operands.rounds;
-        let steps = rows.div_ceil(V::MR) * operands.rounds;
+        let steps = rows.div_ceil(if takes_three { 4 } else { V::MR }) * operands.rounds;
         let idle = &mut Stream::default();
         // SAFETY: the caller's promise.
         unsafe {
@@ -128,8 +130,8 @@ unsafe fn squares<V: Vector, const FETCH: Fetch>(
                 tiles::<V, 6, 2, FETCH, false>(v, operands, stream, 0..rows.min(12));
                 tiles::<V, 4, 2, FETCH, false>(v, operands, stream, 12..rows);
             }
-            // One vector wide, a tile is bound by its loads, and Winograd's form saves none.
             _ if panels == 1 => tiles::<V, 8, 1, FETCH, false>(v, operands, stream, 0..rows),
+            _ if panels == 3 => tiles::<V, 4, 3, FETCH, true>(v, operands, stream, 0..rows),
             _ if v.uses_winograd() => tiles::<V, 8, 2, FETCH, true>(v, operands, stream, 0..rows),
             _ => tiles::<V, 8, 2, FETCH, false>(v, operands, stream, 0..rows),
         }

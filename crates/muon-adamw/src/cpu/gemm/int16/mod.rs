@@ -6,6 +6,7 @@
 
 mod arch;
 mod engine;
+mod formula;
 mod microkernel;
 mod pack;
 mod padding;
@@ -14,7 +15,7 @@ mod products;
 mod strip;
 mod symmetric;
 
-pub(in crate::cpu) use engine::{Int16, Tensors};
+pub(in crate::cpu) use engine::{Extras, Int16, Tensors};
 
 use self::arch::Vector;
 use crate::options::choice;

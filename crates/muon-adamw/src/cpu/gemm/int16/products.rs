@@ -7,7 +7,7 @@ use super::arch::{Vector, load, store};
 use super::pack::{Packed, Square};
 use super::prefetcher::Prefetcher;
 use super::strip::Strip;
-use super::symmetric::{Factors, SQUARE, Symmetric};
+use super::symmetric::{SQUARE, Symmetric, Terms};
 use super::{KC, Kernel, PANEL, microkernel, with_vector};
 use crate::cpu::gemm::triangle;
 use crate::cpu::parallel::{Team, chunk};
@@ -20,34 +20,36 @@ pub(super) enum Start<'a> {
     Zero,
     /// What the target holds.
     Target,
-    /// The other terms of α·A·B + β·A + γ·I.
-    Terms([Symmetric<'a>; 2], Factors),
+    /// The other terms of a sum. Most have no addends, and are quicker without.
+    Terms(&'a Terms<'a, 0>),
+    MoreTerms(&'a Terms<'a, 2>),
 }
 
 pub(super) struct Products<'t> {
     pub kernel: Kernel,
     pub team: Team<'t>,
-    /// Whichever task gets the lock runs it.
-    prefetcher: Mutex<Prefetcher>,
+    /// What the next products fetch.
+    pub prefetcher: Prefetcher,
 }
 
-impl<'t> Products<'t> {
-    pub fn new(kernel: Kernel, team: Team<'t>) -> Self {
-        Self { kernel, team, prefetcher: Mutex::default() }
+/// Gives each task the prefetcher, or an idle one while another task has it.
+fn for_each(
+    team: Team<'_>,
+    count: usize,
+    prefetcher: &mut Prefetcher,
+    task: impl Fn(usize, &mut Prefetcher) + Sync,
+) {
+    if count == 1 {
+        return task(0, prefetcher);
     }
+    let shared = Mutex::new(prefetcher);
+    team.for_each(count, |index| match shared.try_lock() {
+        Ok(mut prefetcher) => task(index, &mut prefetcher),
+        Err(_) => task(index, &mut Prefetcher::default()),
+    });
+}
 
-    /// Has the next products run this prefetcher.
-    pub fn prefetch(&mut self, prefetcher: Prefetcher) {
-        self.prefetcher = Mutex::new(prefetcher);
-    }
-
-    fn for_each(&self, team: Team<'_>, count: usize, task: impl Fn(usize, &mut Prefetcher) + Sync) {
-        team.for_each(count, |index| match self.prefetcher.try_lock() {
-            Ok(mut prefetcher) => task(index, &mut prefetcher),
-            Err(_) => task(index, &mut Prefetcher::default()),
-        });
-    }
-
+impl Products<'_> {
     /// The largest patch side that leaves every thread enough of `tasks(side)`.
     fn patch_side(&self, team: Team<'_>, tasks: impl Fn(usize) -> usize) -> usize {
         let wanted = match team.grow(tasks(2)) {
@@ -106,7 +108,7 @@ impl<'t> Products<'t> {
     /// # Safety
     /// The operands must be packed unless α is 0, and nothing else may be using them or the matrices.
     pub unsafe fn symmetric(
-        &self,
+        &mut self,
         target: Symmetric<'_>,
         [left, right]: [Packed<'_>; 2],
         start: Start<'_>,
@@ -114,15 +116,21 @@ impl<'t> Products<'t> {
         let (panels, team) = (target.panels, self.team.for_elements(left.rows * left.depth));
         let tasks = |side: usize| triangle::count(panels.div_ceil(side));
         let side = self.patch_side(team, tasks);
-        let alpha = if let Start::Terms(_, [alpha, ..]) = start { alpha } else { 1.0 };
-        self.for_each(team, tasks(side), |task, prefetcher| {
+        let alpha = match start {
+            Start::Terms(Terms { factors, .. }) | Start::MoreTerms(Terms { factors, .. }) => {
+                factors[0]
+            }
+            Start::Zero | Start::Target => 1.0,
+        };
+        let kernel = self.kernel;
+        for_each(team, tasks(side), &mut self.prefetcher, |task, prefetcher| {
             let (down, across) = triangle::cell(task);
             let (rows, columns) = (chunk(down, side, panels), |row| chunk(across, side, row + 1));
             for block in 0..left.blocks() {
                 for row in rows.clone() {
                     if block == 0 {
                         // SAFETY: each task has its own squares.
-                        unsafe { self.begin(target, row, columns(row), start) };
+                        unsafe { begin(kernel, target, row, columns(row), start) };
                     }
                     if alpha == 0.0 {
                         continue;
@@ -132,39 +140,11 @@ impl<'t> Products<'t> {
                     // SAFETY: the operands are at rest, and each task has its own squares.
                     unsafe {
                         let is_first = row == rows.start;
-                        microkernel::run(self.kernel, operands, is_first, alpha, output, prefetcher)
+                        microkernel::run(kernel, operands, is_first, alpha, output, prefetcher)
                     };
                 }
             }
         });
-    }
-
-    /// # Safety
-    /// As for [`Symmetric::begin`].
-    unsafe fn begin(
-        &self,
-        target: Symmetric<'_>,
-        row: usize,
-        columns: Range<usize>,
-        start: Start<'_>,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match start {
-                Start::Zero => {
-                    target
-                        .squares(row, columns.clone())
-                        .start
-                        .write_bytes(0, columns.len() * SQUARE);
-                }
-                Start::Target => {}
-                Start::Terms(operands, factors) => {
-                    with_vector!(self.kernel, v => for column in columns {
-                        target.begin(v, (row, column), operands, factors);
-                    })
-                }
-            }
-        }
     }
 
     /// Multiplies a strip by Q: from the left if it `is_wide`, and else from the right.
@@ -172,7 +152,7 @@ impl<'t> Products<'t> {
     /// # Safety
     /// Both must be packed, and nothing else may be using them.
     pub unsafe fn apply(
-        &self,
+        &mut self,
         (q, packed_q): (Symmetric<'_>, Packed<'_>),
         (strip, packed_strip): (Strip<'_>, Packed<'_>),
         is_wide: bool,
@@ -182,7 +162,8 @@ impl<'t> Products<'t> {
         let tasks = |side: usize| left.panels().div_ceil(side) * right.panels().div_ceil(side);
         let side = self.patch_side(self.team, tasks);
         let patches_across = right.panels().div_ceil(side);
-        self.for_each(self.team, tasks(side), |task, prefetcher| {
+        let kernel = self.kernel;
+        for_each(self.team, tasks(side), &mut self.prefetcher, |task, prefetcher| {
             let rows = chunk(task / patches_across, side, left.panels());
             let columns = chunk(task % patches_across, side, right.panels());
             for block in 0..left.blocks() {
@@ -193,13 +174,13 @@ impl<'t> Products<'t> {
                     unsafe {
                         if block == 0 {
                             let columns = columns.clone();
-                            with_vector!(self.kernel, v => for column in columns {
+                            with_vector!(kernel, v => for column in columns {
                                 let diagonal = q.diagonal_of(if is_wide { row } else { column });
                                 scale(v, strip.squares(row, column..column + 1), diagonal, is_wide);
                             });
                         }
                         let is_first = row == rows.start;
-                        microkernel::run(self.kernel, operands, is_first, 1.0, output, prefetcher);
+                        microkernel::run(kernel, operands, is_first, 1.0, output, prefetcher);
                     }
                 }
             }
@@ -219,6 +200,32 @@ unsafe fn scale<V: Vector>(v: V, square: Square, factors: *const f32, by_rows: b
                 let position = square.start.add(r * square.stride + lane);
                 store(position, v.mul(load(position), factor));
             }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Symmetric::begin`].
+unsafe fn begin(
+    kernel: Kernel,
+    target: Symmetric<'_>,
+    row: usize,
+    columns: Range<usize>,
+    start: Start<'_>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match start {
+            Start::Zero => {
+                target.squares(row, columns.clone()).start.write_bytes(0, columns.len() * SQUARE);
+            }
+            Start::Target => {}
+            Start::Terms(terms) => with_vector!(kernel, v => for column in columns {
+                target.begin(v, (row, column), terms);
+            }),
+            Start::MoreTerms(terms) => with_vector!(kernel, v => for column in columns {
+                target.begin(v, (row, column), terms);
+            }),
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::PANEL;
-use super::arch::{Vector, load, store};
+use super::arch::{Vector, load, store, unrolled};
 use super::pack::Square;
 use crate::cpu::gemm::triangle;
 use crate::cpu::scratch::{Buffer, bytes_for};
@@ -21,8 +21,14 @@ pub(super) struct Symmetric<'a> {
     pub panels: usize,
 }
 
-/// The factors of α·A·B + β·A + γ·I.
-pub(super) type Factors = [f32; 3];
+/// What α·A·B + β·A + γ·I is made of, and multiples of `N` more matrices that are added to it.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a, const N: usize> {
+    pub operands: [Symmetric<'a>; 2],
+    /// α, β and γ.
+    pub factors: [f32; 3],
+    pub addends: [(Symmetric<'a>, f32); N],
+}
 
 impl<'a> Symmetric<'a> {
     pub(super) fn scratch_bytes(side: usize) -> usize {
@@ -92,42 +98,45 @@ impl<'a> Symmetric<'a> {
         bytemuck::cast_slice::<_, f32>(&[excess]).iter().any(|&most| most > 0.0)
     }
 
-    /// Starts one square of α·A·B + β·A + γ·I with every term but the product of the packed parts.
-    /// `self` may be an operand.
+    /// Starts one square with every term but the product of the packed parts. `self` may be a term.
     ///
     /// # Safety
-    /// Nothing else may touch this square of the three matrices, or write to their diagonals.
+    /// Nothing else may touch this square of the matrices, or write to their diagonals.
     #[inline(always)]
-    pub(super) unsafe fn begin<V: Vector>(
+    pub(super) unsafe fn begin<V: Vector, const N: usize>(
         self,
         v: V,
         (row, column): (usize, usize),
-        [a, b]: [Self; 2],
-        [alpha, beta, gamma]: Factors,
+        &Terms { operands: [a, b], factors: [alpha, beta, gamma], addends }: &Terms<'_, N>,
     ) {
-        let (target, a_rest, b_rest) = (
-            self.square(row, column).start,
-            a.square(row, column).start,
-            b.square(row, column).start,
+        let start = |matrix: Symmetric<'_>| matrix.square(row, column).start;
+        let (target, a_rest, b_rest) = (start(self), start(a), start(b));
+        let others = addends.map(
+            #[inline(always)]
+            |(matrix, factor)| (start(matrix), factor),
         );
         let (a_diagonal, b_diagonal) = (a.diagonal_of(row), b.diagonal_of(column));
         // SAFETY: offsets stay within one square and one panel's diagonal.
         unsafe {
             for lane in (0..PANEL).step_by(V::LANES) {
                 let on_a = v.mul_add(load(b_diagonal.add(lane)), v.splat(alpha), v.splat(beta));
-                for r in 0..PANEL {
-                    let position = r * PANEL + lane;
-                    let b_scaled = v.mul(load(b_rest.add(position)), v.splat(alpha));
-                    let from_a = v.mul(load(a_rest.add(position)), on_a);
-                    store(
-                        target.add(position),
-                        v.mul_add(v.splat(*a_diagonal.add(r)), b_scaled, from_a),
-                    );
-                }
+                unrolled!(r in 0..PANEL, of [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] => {
+                    let at = r * PANEL + lane;
+                    let b_scaled = v.mul(load(b_rest.add(at)), v.splat(alpha));
+                    let from_a = v.mul(load(a_rest.add(at)), on_a);
+                    let mut sum = v.mul_add(v.splat(*a_diagonal.add(r)), b_scaled, from_a);
+                    for (other, factor) in others {
+                        sum = v.mul_add(load(other.add(at)), v.splat(factor), sum);
+                    }
+                    store(target.add(at), sum);
+                });
             }
-            for r in (0..PANEL).filter(|_| row == column) {
-                *target.add(r * (PANEL + 1)) =
-                    *a_diagonal.add(r) * (alpha * *b_diagonal.add(r) + beta) + gamma;
+            for r in 0..if row == column { PANEL } else { 0 } {
+                let mut sum = *a_diagonal.add(r) * (alpha * *b_diagonal.add(r) + beta) + gamma;
+                for (other, factor) in addends {
+                    sum += factor * *other.diagonal_of(row).add(r);
+                }
+                *target.add(r * (PANEL + 1)) = sum;
             }
         }
     }
@@ -191,26 +200,32 @@ static HALF_OFF_DIAGONAL: [f32; SQUARE] = {
     factors
 };
 
-/// The trace of a product of two matrices, which are given by their [`Symmetric::parts`].
+/// Writes the diagonal of the product of two matrices, which are given by their
+/// [`Symmetric::parts`]. The order of the sums does not depend on the width of the vectors.
 #[inline(always)]
-pub(super) fn trace_of_product(
+pub(super) fn diagonal_of_product(
     [a, a_diagonal]: [&mut [f32]; 2],
     [b, b_diagonal]: [&mut [f32]; 2],
-) -> f64 {
-    let mut trace = dot(a_diagonal, b_diagonal);
-    for row in 0..a_diagonal.len() / PANEL {
-        let [start, last, end] = [0, row, row + 1].map(|at| (triangle::count(row) + at) * SQUARE);
-        trace += 2.0 * dot(&a[start..last], &b[start..last]) + dot(&a[last..end], &b[last..end]);
+    result: &mut [f32],
+) {
+    result.iter_mut().zip(a_diagonal.iter().zip(b_diagonal)).for_each(|(to, (a, b))| *to = a * *b);
+    let result = result.as_chunks_mut::<PANEL>().0;
+    let mut squares = a.as_chunks::<SQUARE>().0.iter().zip(b.as_chunks::<SQUARE>().0);
+    for row in 0..result.len() {
+        // A square counts for its columns, and below the diagonal also for its rows.
+        let mut for_rows = [0.0; SQUARE];
+        for (column, (a, b)) in (0..=row).zip(&mut squares) {
+            let mut for_columns = [0.0; PANEL];
+            for (a, b) in a.as_chunks::<PANEL>().0.iter().zip(b.as_chunks::<PANEL>().0) {
+                (0..PANEL).for_each(|at| for_columns[at] += a[at] * b[at]);
+            }
+            (0..PANEL).for_each(|at| result[column][at] += for_columns[at]);
+            if column < row {
+                (0..SQUARE).for_each(|at| for_rows[at] += a[at] * b[at]);
+            }
+        }
+        for (sum, terms) in result[row].iter_mut().zip(for_rows.as_chunks::<PANEL>().0) {
+            *sum += terms.iter().sum::<f32>();
+        }
     }
-    trace
-}
-
-/// In [`PANEL`] chains, whatever the width of the vectors.
-#[inline(always)]
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    let mut sums = [0.0; PANEL];
-    for (a, b) in a.as_chunks::<PANEL>().0.iter().zip(b.as_chunks::<PANEL>().0) {
-        (0..PANEL).for_each(|lane| sums[lane] += a[lane] * b[lane]);
-    }
-    sums.into_iter().map(f64::from).sum()
 }
