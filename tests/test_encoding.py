@@ -54,8 +54,8 @@ def test_codes_are_unbiased_and_read_as_documented(name, dtype):
     documented = moment({f"{name}_codes": codes[0], f"{name}_scales": scales[0]}, name)
     torch.testing.assert_close(decoded[0], documented, rtol=1e-6, atol=0)
     largest = values.abs().amax((1, 2), keepdim=True)
-    assert ((decoded.mean(0) - values).abs() <= 1e-5 * largest).all()
-    assert ((decoded - values).abs() <= 0.016 * largest).all()
+    assert ((decoded.mean(0) - values).abs() <= 1e-5 * largest + 3e-38).all()
+    assert ((decoded - values).abs() <= 0.016 * largest + 3e-38).all()
 
 
 def test_a_second_moment_never_becomes_zero():

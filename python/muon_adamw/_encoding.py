@@ -15,8 +15,8 @@ _FLOAT32 = torch.finfo(torch.float32)
 _NOISE_VALUES = 1 << 16
 # The NaN of CUDA has all lower bits set, and would carry into the sign.
 _LARGEST_NAN = 0x7FFF0000
-# A code c stands for scale * (c / top) ** power, so that small values keep their digits.
-_TOP_AND_POWER = {torch.int8: (127, 2), torch.uint8: (255, 4)}
+# Codes stand for c·|c| or c⁴ of this many steps up to the scale, so small values keep their digits.
+_STEPS = {torch.int8: 127.0**2, torch.uint8: 255.0**4}
 
 
 def noise(counters: Tensor, shape: torch.Size, first_row: int = 0) -> Tensor:
@@ -52,42 +52,54 @@ def _add_and_truncate_(values: Tensor, increment: Tensor | int, dropped_bits: in
 
 
 def split_remainder_(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest bfloat16 values, still as float32, and the int16 remainders."""
-    remainders = values.view(torch.int32).to(torch.int16)
-    return _add_and_truncate_(values, 1 << 15, 16), remainders
+    """The nearest bfloat16 values, still as float32, and the int16 remainders (FlashOptim)."""
+    bits = values.view(torch.int32).clamp_max_(_LARGEST_NAN)
+    remainders = bits.to(torch.int16)
+    return bits.sub_(remainders).view(torch.float32), remainders
 
 
 def join_remainder_(rounded: Tensor, remainders: Tensor) -> Tensor:
     """Undoes `split_remainder_`. A zero, which the user may have written, stays zero."""
-    return rounded.view(torch.int32).add_(remainders * (rounded != 0)).view(torch.float32)
+    return rounded.view(torch.int32).addcmul_(remainders, rounded != 0).view(torch.float32)
 
 
 def quantize(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """8-bit codes, and each block's scale. Without noise it rounds to the nearest code."""
-    top, power = _TOP_AND_POWER[dtype]
-    blocks = _as_blocks(values)
-    magnitudes = blocks.abs()
-    scales = magnitudes.amax(dim=-1, keepdim=True).clamp_(_FLOAT32.tiny, _FLOAT32.max)
-    targets = magnitudes.div_(scales).mul_(float(top**power))
-    lower = (targets.sqrt() if power == 2 else targets.sqrt().sqrt_()).floor_()
-    # The threshold lies between the two values, and not their roots, so that rounding is unbiased.
-    share = 0.5 if noise is None else _as_blocks(noise).add(0.5).div_(_NOISE_VALUES)
-    thresholds = _raise_(lower.clone(), power).lerp_(_raise_(lower + 1, power), share)
-    codes = lower.add_(targets.gt_(thresholds)).clamp_max_(top)
-    # A second moment that became zero would make the next step huge.
-    codes = codes.copysign_(blocks) if dtype.is_signed else codes.clamp_min_(blocks.sign())
+    """8-bit codes, and each block's scale. Without noise it rounds to the nearest code.
+
+    Random rounding is unbiased in the value, and not in its root, which would drift.
+    """
+    blocks, steps = _as_blocks(values), _STEPS[dtype]
+    scales = torch.linalg.vector_norm(blocks, math.inf, dim=-1, keepdim=True)
+    scales.clamp_(2 * _FLOAT32.tiny * steps, _FLOAT32.max)  # A step is never subnormal.
+    shares = blocks.new_full((), 0.5) if noise is None else _as_blocks(noise) / _NOISE_VALUES
+    targets = blocks / (scales / steps)
+    codes = (
+        _square_root_code(targets, shares)
+        if dtype.is_signed
+        else _fourth_root_code(targets, shares)
+    )
     return _from_blocks(codes.to(dtype), values.shape), scales.squeeze(-1)
 
 
+def _square_root_code(targets: Tensor, shares: Tensor) -> Tensor:
+    """Truncated, it is the largest c with c² ≤ |target| + share·(2c - 1)."""
+    squares = targets.abs().sub_(shares).addcmul_(shares, shares)
+    # The margin keeps the rounding of the sum from reaching 128.
+    return squares.clamp_(0, _STEPS[torch.int8] - 0.01).sqrt_().add_(shares).copysign_(targets)
+
+
+def _fourth_root_code(targets: Tensor, shares: Tensor) -> Tensor:
+    """At least 1, because a second moment that became zero would make the next step huge."""
+    lower = targets.sqrt().sqrt_().floor_().clamp_(1, 254)
+    thresholds = lower.square().square_().lerp_((lower + 1).square_().square_(), shares)
+    return lower.add_(targets > thresholds)
+
+
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    top, power = _TOP_AND_POWER[codes.dtype]
-    blocks = _as_blocks(codes).float()
-    raised = blocks.mul_(blocks.abs()) if codes.dtype.is_signed else _raise_(blocks, power)
-    return _from_blocks(raised.div_(float(top**power)).mul_(scales[..., None]), codes.shape)
-
-
-def _raise_(values: Tensor, power: int) -> Tensor:
-    return values.square_() if power == 2 else values.square_().square_()
+    blocks, units = _as_blocks(codes), scales[..., None] / _STEPS[codes.dtype]
+    if codes.dtype.is_signed:
+        return _from_blocks((blocks * units).mul_(blocks.abs()), codes.shape)
+    return _from_blocks(blocks.float().square_().square_().mul_(units), codes.shape)
 
 
 def _as_blocks(stack: Tensor) -> Tensor:
