@@ -10,7 +10,9 @@ import torch
 from runs import adamw, assert_same, give_gradients, muon, parameter, params_of, snapshot, train
 from stored import STORAGES, distance, moments, stored, weights
 
-from muon_adamw import MuonAdamW
+from muon_adamw import AutoMuonAdamW, MuonAdamW, QKLayout, route
+from muon_adamw.qk_clip.rescale import rescale
+from muon_adamw.tools.training.model import ByteGPT
 
 SMALL = [name for name in STORAGES if name != "float32-copy"]
 
@@ -217,6 +219,34 @@ def test_reroute_keeps_the_storage_and_the_remainder():
     assert_same(optimizer.state[model[1].weight]["master_remainder"], remainder)
     assert "exp_avg_codes" in train(optimizer, [1]).state[model[1].weight]
     assert {group["master_weights"] for group in optimizer.param_groups} == {"remainder"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_default_needs_no_more_than_adamw_and_is_foretold(dtype):
+    model = ByteGPT(2, 64).to(dtype)
+    optimizer, theirs = AutoMuonAdamW(model.parameters()), torch.optim.AdamW(model.parameters())
+    foretold = (
+        optimizer.routing.to_dict()["state_bytes"],
+        route(model).to_dict()["auto_state_bytes"],
+    )
+    ours = train(optimizer, [0]).report().state_bytes
+    assert foretold == (ours, ours)
+    assert ours <= sum(
+        t.nbytes for each in train(theirs, [0]).state.values() for t in each.values()
+    )
+    dtypes = {t.dtype for each in optimizer.state.values() for t in each.values()}
+    assert (dtypes == {torch.float32}) == (dtype == torch.float32)
+
+
+@pytest.mark.parametrize("storage", ["int8-remainder", "int8-stochastic"])
+def test_qk_clip_keeps_a_factor_that_rounding_would_lose(storage):
+    query, key = (torch.nn.Linear(1024, 64, bias=False).bfloat16() for _ in range(2))
+    optimizer = train(MuonAdamW([muon(query.weight, key.weight)], **STORAGES[storage]), [0])
+    before = torch.stack(weights(optimizer))
+    rescale(QKLayout.separate(query, key, head_dim=32), torch.tensor([0.999**2, 1.0]), optimizer)
+    after = torch.stack(weights(optimizer))
+    assert_same(after[:, 32:], before[:, 32:])
+    assert after[:, :32].norm() / before[:, :32].norm() == pytest.approx(0.999, abs=5e-5)
 
 
 def test_the_smallest_setting_meets_its_budget_and_the_report_says_so():

@@ -1,5 +1,6 @@
 """Builds parameter groups, and refuses those that could not be stepped correctly."""
 
+import math
 from collections.abc import Iterable, MutableSequence
 from numbers import Real
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from . import _core, compat
 from ._dtensors import flattened_by, sharding_fault
-from ._state import Schema, schema
+from ._state import Schema, dtype_of, schema
 from ._tensors import FLOATS, find_shared_memory, on_host, storage_fault, widened
 
 Group = dict[str, Any]
@@ -21,6 +22,13 @@ ROUTES_KEY = "muon_routes"
 """In a group whose algorithm is `AUTO`: tuples of an algorithm, a geometry and positions."""
 SCALE_KEY = "muon_lr_scale"
 """Where groups keep the option `lr_scale`. timm's schedulers multiply by an entry of that name."""
+AUTO_DEFAULTS = {
+    SCALE_KEY: "graft_adamw",
+    "momentum": None,
+    "master_weights": "auto",
+    "state_dtype": "auto",
+}
+"""Where the options of `AutoMuonAdamW` differ from those of `MuonAdamW`."""
 ScaleName = str  # Format-1 checkpoints of ZeroRedundancyOptimizer unpickle this name.
 
 
@@ -230,7 +238,7 @@ def check_parameter(
     if parameter.dtype != widened(parameter.dtype) and not options.master_weights:
         raise ValueError(
             f"it is {parameter.dtype}, in which small updates round away; pass "
-            "master_weights=True, or convert the model to float32"
+            "master_weights=True, or 'auto' for less memory, or convert the model to float32"
         )
     if _core.may_overlap_itself(parameter.shape, parameter.stride()):
         raise ValueError("its elements share memory, as after expand(); use a clone of it")
@@ -256,6 +264,19 @@ def check_distinct(groups: list[Group]) -> None:
             [seen[id(params[at])] for at in pair],
             "share memory, which would be updated twice; make them one Parameter, or clone",
         )
+
+
+def state_bytes(groups: list[Group]) -> int:
+    """The size of the state that steps would give the trainable parameters."""
+    total = 0
+    for index, group in enumerate(groups):
+        for part in subgroups(index, group):
+            options = read_options(index, at_rest(part))
+            for p in (p for p in part["params"] if p.requires_grad and not storage_fault(p)):
+                total += sum(
+                    math.prod(e.shape) * dtype_of(p, e).itemsize for e in schema(p, options)
+                )
+    return total
 
 
 def positions_in(groups: list[Group]) -> dict[int, int]:

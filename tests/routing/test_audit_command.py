@@ -8,7 +8,7 @@ import torchvision
 import transformers
 from tiny_models import tiny
 
-from muon_adamw import MuonAdamW, route
+from muon_adamw import AutoMuonAdamW, MuonAdamW, route
 from muon_adamw.tools.cli import main
 
 
@@ -76,6 +76,7 @@ def test_memory_is_what_the_optimizers_hold_for_the_loaded_model(tmp_path, capsy
     found = audit_json(capsys, tmp_path)
     model = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype="auto")
     assert found["state_bytes"] == held_bytes(MuonAdamW.from_model(model))
+    assert found["auto_state_bytes"] == held_bytes(AutoMuonAdamW(model.parameters(), model=model))
     assert found["adamw_only_state_bytes"] == held_bytes(torch.optim.AdamW(model.parameters()))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _core, _groups, compat
-from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, SCALE_KEY, Group, subgroups
+from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, Group, subgroups
 from .._state import schema
 from ..distributed.context import DistributedContext
 from ..routing import Routing
@@ -38,6 +38,9 @@ class AutoMuonAdamW(MuonAdamW):
     the modules that the parameters belong to, and routes them as `route` does. Each matrix's update
     is scaled to about the descent that AdamW would make (`lr_scale="graft_adamw"`), so a learning
     rate that was tuned for AdamW carries over. See docs/auto.md.
+
+    Half-precision parameters get state that is no larger than AdamW's, and lose no small update.
+    See docs/memory.md.
 
     When transformers' `Trainer` builds it, `lr`, `betas` and `eps` default to Trainer's arguments.
 
@@ -85,7 +88,7 @@ class AutoMuonAdamW(MuonAdamW):
         given: list[Any] = list(params)
         if not given:
             raise ValueError("the optimizer got an empty parameter list")
-        options = {SCALE_KEY: "graft_adamw", "momentum": None, "master_weights": True} | options
+        options = _groups.AUTO_DEFAULTS | options
         options.update(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         for name, value in settings_from_trainer(type(self)).items():
             # A subclass may have chosen a value of its own.
@@ -233,7 +236,9 @@ class AutoMuonAdamW(MuonAdamW):
                 dict(zip(GEOMETRY_OPTIONS, route[1:], strict=True)) if route[0] == "muon" else {}
             )
             overrides.append(Override(ids, route[0], None, geometry, {}))
-        return route_parameters(named, overrides, self._request.per_head)
+        routing = route_parameters(named, overrides, self._request.per_head)
+        routing.optimizer_state_bytes = _groups.state_bytes(self.param_groups)
+        return routing
 
     def _subgroups(self) -> list[Group]:
         return [part for at, group in enumerate(self.param_groups) for part in subgroups(at, group)]

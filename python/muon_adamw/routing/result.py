@@ -10,6 +10,7 @@ from torch import nn
 
 from .. import _core, compat
 from .._core import Route
+from .._groups import AUTO_DEFAULTS, state_bytes
 from . import table
 from .boundaries import mark_boundaries
 from .dataflow import Findings, observe
@@ -21,6 +22,11 @@ from .tree import read_tree
 
 ROUTING_VERSION = 2
 """Raise it whenever a rule changes where some parameter goes, so that older checkpoints load."""
+
+_OTHER_STORAGES: dict[str, dict[str, Any]] = {
+    "auto_state_bytes": AUTO_DEFAULTS,
+    "smallest_state_bytes": {"state_dtype": "int8", "master_weights": "stochastic"},
+}
 
 
 def route(
@@ -110,6 +116,8 @@ class Routing(Mapping[str, Route]):
         self._overrides = overrides
         self._parameters = parameters
         self._routes = decisions.routes()
+        self.optimizer_state_bytes: int | None = None
+        """Set by the optimizer whose routing this is, for its own options."""
 
     @cached_property
     def _by_name(self) -> dict[str, Route]:
@@ -164,7 +172,22 @@ class Routing(Mapping[str, Route]):
 
     def to_dict(self) -> dict[str, Any]:
         """The table as plain data: `rows` with repeated layers folded, totals and costs."""
-        return self._decisions.summary()
+        summary = self._decisions.summary()
+        if self.optimizer_state_bytes is not None:
+            return summary | {"state_bytes": self.optimizer_state_bytes}
+        for key, options in _OTHER_STORAGES.items():
+            summary[key] = state_bytes([group | options for group in self._bare_groups()])
+        return summary
+
+    def _bare_groups(self) -> list[dict[str, Any]]:
+        return [
+            {
+                **geometry,
+                "algorithm": self._routes[members[0]].algorithm,
+                "params": [self._parameters[self._routes[index].name] for index in members],
+            }
+            for _, geometry, _, members in self._decisions.groups()
+        ]
 
     def __repr__(self) -> str:
         return table.as_text(self.to_dict())

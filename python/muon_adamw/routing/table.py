@@ -64,6 +64,13 @@ def _footer(summary: dict[str, Any]) -> list[str]:
         f"Optimizer state: {_scaled(state, 'B')} (AdamW alone: {_scaled(baseline, 'B')})",
         f"Newton-Schulz: {_scaled(summary['newton_schulz_flops'], 'FLOP')} a step",
     ]
+    if "auto_state_bytes" in summary:
+        auto, smallest = (
+            _scaled(summary[f"{key}_state_bytes"], "B") for key in ("auto", "smallest")
+        )
+        lines.insert(
+            2, f"With AutoMuonAdamW's defaults: {auto}; at the smallest setting: {smallest}"
+        )
     return [*lines, summary["advice"]] if summary["advice"] else lines
 
 
