@@ -35,7 +35,6 @@ STORAGES = [
     ("auto", "auto"),
     ("bfloat16", "remainder"),
     ("bfloat16", "stochastic"),
-    ("int8", "remainder"),
     ("int8", "stochastic"),
 ]
 OURS: dict[str, Builder] = {

@@ -12,6 +12,7 @@ STORAGES = {
     "bfloat16-copy": {"state_dtype": torch.bfloat16, "master_weights": True},
     "int8-remainder": {"state_dtype": torch.int8, "master_weights": "remainder"},
     "int8-stochastic": {"state_dtype": torch.int8, "master_weights": "stochastic"},
+    "bfloat16-remainder": {"state_dtype": torch.bfloat16, "master_weights": "remainder"},
     "auto": {"state_dtype": "auto", "master_weights": "auto"},
 }
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")

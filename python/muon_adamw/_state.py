@@ -49,7 +49,7 @@ def split_by_storage(params: list[Tensor], options: _core.Options) -> list[list[
 
 
 def _allows_blocks(parameter: Tensor, options: _core.Options) -> bool:
-    if options.state_dtype != "int8":
+    if options.state_dtype not in ("int8", "auto"):
         return True
     shape, matrices = parameter.shape, 1
     if options.algorithm == "muon" and options.muon_transposed and len(shape) == 2:

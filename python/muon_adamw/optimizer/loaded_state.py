@@ -50,7 +50,8 @@ def _storage_name(group: Group) -> str:
 
 def without_placeholders(state: State, saved_group: Group) -> State:
     """`set_state_dict` can add a checkpoint's entries to the empty ones of another storage."""
-    pairs = [(name, name + _core.CODES, _storage_name(saved_group) == "int8") for name in MOMENTS]
+    has_codes = _storage_name(saved_group) in ("int8", "auto")
+    pairs = [(name, name + _core.CODES, has_codes) for name in MOMENTS]
     pairs.append((_core.MASTER, _core.REMAINDER, saved_group.get("master_weights") is not True))
     extra = {
         wide if is_compact else compact
