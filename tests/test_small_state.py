@@ -45,9 +45,9 @@ def test_steps_follow_float32_state(backend, storage):
         assert distance(found - before, expected - before) < 0.15
 
 
-def test_a_remainder_gives_the_bits_of_a_float32_model(device):
-    half = stored(master_weights="remainder", ns_backend="torch", lr=2e-5)
-    full = take_weights(stored(torch.float32, ns_backend="torch", lr=2e-5), half)
+def test_a_remainder_gives_the_bits_of_a_float32_model(backend):
+    half = stored(master_weights="remainder", ns_backend=backend, lr=2e-5)
+    full = take_weights(stored(torch.float32, ns_backend=backend, lr=2e-5), half)
     for seed in range(3):
         give_gradients(half, seed)
         for narrow, wide in zip(params_of(half), params_of(full), strict=True):

@@ -39,7 +39,7 @@ def with_moments_as(state: State, parameter: Tensor, entries: Schema) -> State:
     for name in _storage.MOMENTS:
         keys = name, name + _core.CODES, name + _core.SCALES
         old, wanted = _storage.moment_of(state, name), [e for e in entries if e.name in keys]
-        if not (wanted and _has_shape_of(parameter, old)) or old is None:
+        if not (wanted and _is_readable(state, name, parameter)) or old is None:
             continue
         was, becomes = old.dtype, dtype_of(parameter, wanted[0])
         if was == becomes or {was, becomes}.isdisjoint((torch.bfloat16, torch.int8, torch.uint8)):
@@ -76,6 +76,14 @@ def with_master_as(state: State, parameter: Tensor, entries: Schema) -> State:
             remainder = piece["remainder"].clamp_min(-_HALF_UNIT).to(new.device)
             _encoding.join_remainder_(piece["master"], remainder)
     return state
+
+
+def _is_readable(state: State, name: str, parameter: Tensor) -> bool:
+    if name in state:
+        return _has_shape_of(parameter, state[name]) and state[name].is_floating_point()
+    codes, scales = state.get(name + _core.CODES), state.get(name + _core.SCALES)
+    is_coded = getattr(codes, "dtype", None) in (torch.int8, torch.uint8)
+    return is_coded and _has_shape_of(parameter, codes) and isinstance(scales, Tensor)
 
 
 def _has_shape_of(parameter: Tensor, value: object) -> bool:
