@@ -40,7 +40,9 @@ def test_steps_follow_float32_state(backend, storage):
     start = weights(wide)
     train(small, range(3)), train(wide, range(3))
     for found, expected in zip(moments(small), moments(wide), strict=True):
-        assert distance(found, expected) < (0.015 if "int8" in storage or storage == "auto" else 0.005)
+        assert distance(found, expected) < (
+            0.015 if "int8" in storage or storage == "auto" else 0.005
+        )
     for found, expected, before in zip(weights(small), weights(wide), start, strict=True):
         assert distance(found - before, expected - before) < 0.15
 

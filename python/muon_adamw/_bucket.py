@@ -46,8 +46,6 @@ class Bucket:
     """Of shards and blocks: where each one's first element is in its whole parameter."""
     skip: Tensor | None = None
     """Under `capturable`, a float32 scalar on the device: 1 if this step must change nothing."""
-    device_steps: Tensor | None = None
-    """Under `capturable`, the group's `steps_taken` before this step, as int64 on the device."""
 
     def __post_init__(self) -> None:
         first = self.params[0]

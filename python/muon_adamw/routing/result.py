@@ -24,7 +24,7 @@ ROUTING_VERSION = 2
 """Raise it whenever a rule changes where some parameter goes, so that older checkpoints load."""
 
 _OTHER_STORAGES: dict[str, dict[str, Any]] = {
-    "auto_state_bytes": AUTO_DEFAULTS,
+    "auto_state_bytes": AUTO_DEFAULTS | {"betas": (0.9, 0.999)},
     "smallest_state_bytes": {"state_dtype": "int8", "master_weights": "stochastic"},
 }
 
