@@ -6,7 +6,7 @@ import traceback
 import pytest
 import torch.distributed as dist
 from processes import run_on_ranks
-from ranks import auto, checkpoints, devices, faults, models, updates, whole_steps  # noqa: F401
+from ranks import auto, checkpoints, devices, faults, models, trainers, updates, whole_steps  # noqa: F401
 from ranks.common import SCENARIOS
 
 

@@ -1,10 +1,12 @@
 """Ranks on simulated GPUs, whose collectives take only what NCCL would."""
 
+import copy
 from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.distributed as dist
+from attention_models import Attention
 from benchmarks.rank_counts import like_nccl
 from benchmarks.simulated_device import SimulatedCuda
 from torch import nn
@@ -12,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from muon_adamw import MuonAdamW, RankMismatchError
+from muon_adamw.qk_clip.rescale import rescale
 
 from .common import EXACT, assert_to_rounding, noise, on_ranks, spread
 from .faults import is_last_rank
@@ -86,3 +89,21 @@ def offloaded_shards_are_orthogonalised_on_the_gpu():
         is_owner = [None] * group.size()
         dist.all_gather_object(is_owner, bool(counts.flops_by_dtype), group)
         assert sum(is_owner) == (1 if shape == (8, 5) and placement.is_shard() else group.size())
+
+
+@on_simulated_gpus
+def qk_clip_rescales_offloaded_shards():
+    host, cuda = (DeviceMesh.from_group(dist.group.WORLD, kind) for kind in ("cpu", "cuda"))
+    attention, gamma = Attention(), torch.tensor([1.0, 0.25, 1.0])
+    twin = copy.deepcopy(attention)
+    rescale(twin.layout(), gamma, None)
+    with nccl_on("cuda:0"):
+        for name, whole in list(attention.qkv.named_parameters()):
+            shard = spread(whole.detach(), host, [Shard(0)]).to_local()
+            sharded = DTensor.from_local(
+                shard, cuda, [Shard(0)], shape=whole.shape, stride=whole.stride()
+            )
+            setattr(attention.qkv, name, nn.Parameter(sharded.cpu()))
+        rescale(attention.layout(), gamma, None)
+    expected = spread(twin.qkv.weight.detach(), host, [Shard(0)]).to_local()
+    assert torch.equal(attention.qkv.weight.to_local(), expected)

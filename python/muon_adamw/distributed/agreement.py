@@ -6,7 +6,6 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +18,8 @@ from ..step.ranks import Ranks, Vote
 from ..step.signals import DeferredSignals
 from .context import DistributedContext, has_dtensors
 from .description import differences
-from .shardings import usable_device
+from .replicas import NotReplicasError
 
-_HOST = torch.device("cpu")
 # Clipping may round differently on each replica. Gradients of different data differ by far more.
 _GRADIENT_TOLERANCE = 1e-4
 _LONG_WAIT_SECONDS = 0.5
@@ -71,6 +69,8 @@ class Agreement(Ranks):
         has_stepped = step_counter(self._groups, "steps_taken") > 0
         run = "under way or loaded" if has_stepped else "at its start"
         settings: dict[str, object] = {"on_nonfinite": self._on_nonfinite, "the run": run}
+        if self._context.is_assumed:
+            settings["the steps taken"] = step_counter(self._groups, "steps_taken")
         are_replicas = self._context.process_group is not None
         self._digest = self._context.description.update(self._groups, settings, are_replicas)
 
@@ -79,6 +79,10 @@ class Agreement(Ranks):
             measures=vote.measures, is_idle=vote.is_idle, digest=self._digest, arrival=time.time()
         )
         most, least = self._count(ballot, scan)
+        if self._context.is_assumed and not most.has_nonfinite and most.checksum != least.checksum:
+            raise NotReplicasError("the ranks have different gradients")
+        if self._context.is_assumed and most.digest != least.digest:
+            raise NotReplicasError("the ranks have different parameters, options or step counts")
         if most.digest != least.digest:
             facts = self._context.description.facts(self._groups)
             raise self._mismatch(differences(self._collect([(dist.get_rank(), facts)])))
@@ -114,12 +118,12 @@ class Agreement(Ranks):
 
     def _reduce(self, ballot: _Ballot, scan: Scan | None = None) -> tuple[_Ballot, _Ballot]:
         """Each value's maximum and minimum over the ranks. The host waits once, for the result."""
-        devices = [self._device(group) for group in self._channels] or [_HOST]
-        values = compat.numbers_on(devices[0], ballot)
+        first = self._channels[0][1] if self._channels else torch.device("cpu")
+        values = compat.numbers_on(first, ballot)
         if scan:
-            values[:2] = scan.summary(devices[0])
+            values[:2] = scan.summary(first)
         both = torch.stack([values, -values])
-        for group, device in zip(self._channels, devices, strict=False):
+        for group, device in self._channels:
             both = both.to(device)
             dist.all_reduce(both, dist.ReduceOp.MAX, group)
         most, negated = both.tolist()
@@ -127,19 +131,13 @@ class Agreement(Ranks):
 
     def _collect(self, items: Sequence[Any]) -> list[Any]:
         """Every rank's items, as JSON returns them. Only a step that is not taken needs this."""
-        for group in self._channels:
+        for group, device in self._channels:
             # `all_gather_object` would use the current device, which need not be this rank's.
-            device, text = self._device(group), json.dumps(items).encode()
-            dist.all_reduce(
-                size := torch.tensor(len(text), device=device), dist.ReduceOp.MAX, group
-            )
+            text = json.dumps(items).encode()
+            size = torch.tensor(len(text), device=device)
+            dist.all_reduce(size, dist.ReduceOp.MAX, group)
             own = torch.frombuffer(bytearray(text.ljust(int(size))), dtype=torch.uint8).to(device)
-            dist.all_gather(
-                texts := [torch.empty_like(own) for _ in range(group.size())], own, group
-            )
+            texts = [torch.empty_like(own) for _ in range(group.size())]
+            dist.all_gather(texts, own, group)
             items = [item for each in texts for item in json.loads(each.cpu().numpy().tobytes())]
         return list(items)
-
-    def _device(self, group: dist.ProcessGroup) -> torch.device:
-        params = (p for each in self._groups for p in each["params"])
-        return usable_device(group, chain([_HOST], (p.device for p in params)))

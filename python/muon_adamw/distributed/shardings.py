@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -48,7 +47,7 @@ class RankGroup:
         """Where their messages lie. Under CPU offload, that is the accelerator."""
         is_there = self.device_type in (None, stored_on.type)
         device = stored_on if is_there else _current_device(f"{self.device_type}")
-        return usable_device(self.axes[0].group, [device]) if self.axes else device
+        return usable_device(self.axes[0].group, device) if self.axes else device
 
     def sum_(self, tensor: Tensor) -> None:
         for axis in self.axes:
@@ -75,11 +74,31 @@ def ranks_of(group: dist.ProcessGroup) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group))
 
 
-def usable_device(group: dist.ProcessGroup, preferred: Iterable[torch.device]) -> torch.device:
-    """The first of `preferred` that the group can send from, or else the group's own device."""
-    kinds = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-    found = next((device for device in preferred if device.type in kinds), None)
-    return found or group.bound_device_id or _current_device(kinds[0])
+def usable_device(group: dist.ProcessGroup, preferred: torch.device) -> torch.device:
+    """`preferred` if the group can send from it, and else the group's own device."""
+    if preferred.type in (backends := _backends(group)):
+        return preferred
+    return group.bound_device_id or _current_device(next(iter(backends)))
+
+
+def voting_device(
+    group: dist.ProcessGroup, params: list[Tensor], mesh_types: list[str]
+) -> torch.device:
+    """The accelerator in use, if it has a back end of its own, and else the host.
+
+    Beside such a back end, the host's may be in use by the thread of an asynchronous checkpoint.
+    """
+    backends, host = _backends(group), torch.device("cpu")
+    kinds = {kind for kind, name in backends.items() if name != backends.get("cpu")}
+    if kinds and (stored := next((p.device for p in params if p.device.type in kinds), None)):
+        return stored
+    kind = next((kind for kind in mesh_types if kind in kinds), None)
+    return _current_device(kind) if kind else usable_device(group, host)
+
+
+def _backends(group: dist.ProcessGroup) -> dict[str, str]:
+    """By device type."""
+    return dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
 
 
 def _current_device(kind: str) -> torch.device:

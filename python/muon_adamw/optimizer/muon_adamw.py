@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import _core, _groups, adoption, compat
 from .._groups import GEOMETRY_OPTIONS
+from ..distributed import driver
 from ..distributed.context import DistributedContext, is_running
-from ..distributed.ranks import ManyRanks
 from ..routing import Routing, audit
 from ..routing.models import ModelsLike, as_module
 from ..routing.overrides import Overrides
@@ -73,8 +73,8 @@ class MuonAdamW(torch.optim.Optimizer):
         track_updates: Measure ‖ΔW‖/‖W‖ at every step, for `report()`.
         keep_execution_options: Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*`
             when a checkpoint has others.
-        process_group: Replicas, as under DDP, that share the Muon work. DTensor parameters need
-            none. See docs/distributed.md.
+        process_group: Replicas, as under DDP, that share the Muon work. "auto" finds those of
+            Trainer, Accelerate and Lightning. DTensor parameters need none. See docs/distributed.md.
         **options: Defaults for the groups. See docs/options.md.
     """
 
@@ -88,7 +88,7 @@ class MuonAdamW(torch.optim.Optimizer):
         on_nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         track_updates: bool = False,
         keep_execution_options: bool = False,
-        process_group: ProcessGroup | None = None,
+        process_group: ProcessGroup | Literal["auto"] | None = "auto",
         **options: Unpack[GroupOptions],
     ) -> None:
         if on_nonfinite not in nonfinite.POLICIES:
@@ -233,18 +233,26 @@ class MuonAdamW(torch.optim.Optimizer):
         """Updates every parameter that has a gradient, or none. Returns the closure's value."""
         loss = None
         if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._take_step()
+            try:
+                with torch.enable_grad():
+                    loss = closure()
+            except Exception as error:
+                driver.report_failed_closure(self._distributed, self.param_groups, error)
+                raise
+        self._take_step(closure is not None)
         return loss
 
     @compat.never_compiled
-    def _take_step(self) -> None:
-        groups, policy, ranks = self.param_groups, self.on_nonfinite, Ranks()
-        if self._distributed.takes_part(groups):
-            ranks = ManyRanks(self._distributed, groups, policy)
+    def _take_step(self, had_closure: bool) -> None:
+        groups, policy = self.param_groups, self.on_nonfinite
         measure = self.track_updates or self._just_loaded
-        if self._pipeline.step(groups, self.state, ranks, self._before_step, policy, measure):
+
+        def step(ranks: Ranks) -> bool:
+            return self._pipeline.step(
+                groups, self.state, ranks, self._before_step, policy, measure
+            )
+
+        if driver.run_step(self._distributed, groups, policy, had_closure, step):
             self._just_loaded = False
 
     def _before_step(self, groups: list[_groups.Group]) -> None:

@@ -43,5 +43,6 @@ def _along(axis: int, factor: Tensor, parameter: Tensor) -> Tensor:
         from torch.distributed.tensor import DTensor
 
         # Every rank has the whole factor and takes its shard's part, without communication.
-        return DTensor.from_local(factor, parameter.device_mesh)
+        # Under CPU offload, the parameter is not on the device of its mesh.
+        return DTensor.from_local(factor, parameter.device_mesh).to(parameter.device)
     return factor
