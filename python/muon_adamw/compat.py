@@ -120,6 +120,20 @@ def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)
 
 
+def communication_hooks(wrapper: nn.parallel.DistributedDataParallel) -> list[object]:
+    return [hook for hook, _ in getattr(wrapper, "_comm_hooks", ())]
+
+
+def count_collectives(group: Any, device: torch.device) -> int | None:
+    """How many this rank has started in the group. None for a back end that does not count."""
+    try:
+        backend = group._get_backend(device)
+        is_known = backend.name().lower() in ("gloo", "nccl", "xccl")
+        return backend._get_sequence_number_for_group() if is_known else None
+    except (AttributeError, RuntimeError):
+        return None
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Among so many new objects, the collector would double the time to route a large model."""
@@ -148,6 +162,17 @@ def _callers_variable(module: str, name: str) -> Any:
         return None
     frames = (f for f, _ in traceback.walk_stack(None) if f.f_globals.get("__name__") == module)
     return next((frame.f_locals[name] for frame in frames if name in frame.f_locals), None)
+
+
+def is_called_from(modules: set[str]) -> bool:
+    return any(
+        frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def distributed_checkpoint_being_loaded() -> Any:
+    """What a calling `set_state_dict` was given, of which it passes on only a part."""
+    return _callers_variable("torch.distributed.checkpoint.state_dict", "state_dict")
 
 
 def distributed_checkpoint_options() -> Any:

@@ -1,7 +1,9 @@
 """Checkpoints are complete, and load wherever the model does."""
 
+import copy
 import functools
 import io
+import itertools
 import tempfile
 from contextlib import contextmanager
 
@@ -21,9 +23,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from muon_adamw import MuonAdamW
+from muon_adamw import AutoMuonAdamW, MuonAdamW
 
-from .common import EXACT, assert_to_rounding, give_noise, mesh_of, on_ranks, whole
+from .common import EXACT, assert_to_rounding, give_noise, mesh_of, noise, on_ranks, whole
 from .models import network, sharded, train
 from .updates import hybrid
 
@@ -156,3 +158,46 @@ def any_rank_s_checkpoint_is_complete_under_ddp():
     train(model, optimizer, range(2, 4))
     for p, expected in zip(resumed.parameters(), model.parameters(), strict=True):
         assert_to_rounding(p, expected)
+
+
+def _stage(layers):
+    """Some layers of one model, under the names that they have in all of it."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({f"layer_{at}": nn.Linear(4 + at, 5 + at) for at in range(3)}).double()
+    return nn.ModuleDict({f"layer_{at}": model[f"layer_{at}"] for at in layers})
+
+
+def _step(model, optimizer, seed):
+    for p in model.parameters():
+        p.grad = noise(p.shape, seed)
+    optimizer.step()
+
+
+@on_ranks(2)
+def flattened_state_moves_between_one_pipeline_stage_and_two():
+    flattened = StateDictOptions(flatten_optimizer_state_dict=True)
+    splits = [[1, 2] if dist.get_rank() else [0], [0, 1, 2]]
+    options = EXACT | {"overrides": {"*.weight": "muon"}}
+    builders = [
+        lambda model: MuonAdamW.from_model(model, **options),
+        lambda model: AutoMuonAdamW(model.parameters(), model=model, **options),
+    ]
+    for build, (before, after) in itertools.product(builders, (splits, splits[::-1])):
+        saving, expected = _stage(before), _stage(after)
+        _step(saving, optimizer := build(saving), 0)
+        _step(expected, uninterrupted := build(expected), 0)
+        weights = copy.deepcopy(expected.state_dict())
+        _step(expected, uninterrupted, 1)
+        with shared_folder() as folder:
+            dcp.save(states(saving, optimizer, flattened), checkpoint_id=folder)
+            for uses_our_reader in (False, True):
+                optimizer = build(model := _stage(after))
+                if uses_our_reader:
+                    model.load_state_dict(weights)
+                    optimizer.load_distributed_checkpoint(model, folder, "optim_state_dict")
+                else:
+                    dcp.load(loaded := states(model, optimizer, flattened), checkpoint_id=folder)
+                    set_state_dict(model, optimizer, **loaded, options=flattened)
+                _step(model, optimizer, 1)
+                for p, twin in zip(model.parameters(), expected.parameters(), strict=True):
+                    assert_to_rounding(p, twin)

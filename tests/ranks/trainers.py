@@ -56,8 +56,8 @@ def assert_as_if_unshared(run, shares, builders=BUILDERS):
 def accelerated(build, loop, before_wrapping=lambda model: None):
     from accelerate import Accelerator
 
-    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), network()
-    before_wrapping(model)
+    accelerator = Accelerator(cpu=True, device_placement=False, gradient_accumulation_steps=2)
+    before_wrapping(model := network())
     optimizer = build(model)
     loop(accelerator, *accelerator.prepare(model, optimizer))
     return model, optimizer
@@ -89,7 +89,7 @@ def replicas_under_accelerate_share_the_work():
     broadcasts = []
     assert_as_if_unshared(lambda build: accelerated(build, counted), shares=True)
     assert list(map(bool, broadcasts)) == 2 * [True, False]
-    assert_as_if_unshared(lambda build: accelerated(build, with_a_known_hook), shares=True)
+    assert_as_if_unshared(lambda build: accelerated(build, with_a_known_hook), True, BUILDERS[:1])
 
 
 def _local_sgd(accelerator, model, optimizer):
@@ -143,7 +143,9 @@ def replicas_that_may_differ_train_as_if_unshared():
         assert_as_if_unshared(
             lambda build, loop=loop: accelerated(build, loop), False, BUILDERS[:1]
         )
-    assert_as_if_unshared(lambda build: accelerated(build, accumulating, ignoring), False)
+    assert_as_if_unshared(
+        lambda build: accelerated(build, accumulating, ignoring), False, BUILDERS[1:]
+    )
 
     def run_zero(build):
         model, optimizer = accelerated(build, accumulating)

@@ -16,6 +16,7 @@ from .._groups import SCALE_KEY, Group, at_rest, positions_in, read_options, sub
 from .._state import empty_scales, is_cut_between_blocks, schema
 from ..distributed.context import is_running
 from ..routing.tree import read_tree
+from .flattened_groups import merge
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -83,6 +84,11 @@ def read(
             f"{folder} has no optimizer under key={key!r}; pass one of {sorted(found)}"
         )
 
+    listed = {path[1] for path in paths.values() if path[0] == "param_groups"}
+    held = {id(parameters[name]) for name in listed & parameters.keys()}
+    if all(id(p) in held for group in optimizer.param_groups for p in group["params"]):
+        # It is flattened, and what the model lacks belongs to other stages of a pipeline.
+        paths = {name: path for name, path in paths.items() if path[1] in parameters}
     values: dict[str, Any] = dict.fromkeys(paths)
     for name, (section, member, *_) in paths.items():
         stored = metadata.state_dict_metadata[name]
@@ -136,6 +142,8 @@ def _list_groups(
     """The flattened layout repeats each group under the name of every member."""
     if all(isinstance(key, int) for key in saved):
         return [saved[index] for index in sorted(saved)]
+    if merged := _as_live_groups(saved, optimizer, parameters):
+        return merged
     places = {id(p): at for at, group in enumerate(optimizer.param_groups) for p in group["params"]}
     groups: dict[object, Group] = {}
     for name, group in saved.items():
@@ -144,3 +152,20 @@ def _list_groups(
         if not (members and parameters.get(members[-1]) is parameters.get(name)):  # A tied name.
             members.append(name)
     return list(groups.values())
+
+
+def _as_live_groups(
+    saved: dict[str, Group], optimizer: Optimizer, parameters: dict[str, nn.Parameter]
+) -> list[Group] | None:
+    """None unless the saved parameters are the live ones, and can be grouped as those are."""
+    names = {id(parameters.get(name)): name for name in reversed(saved)}
+    if names.keys() != {id(p) for group in optimizer.param_groups for p in group["params"]}:
+        return None
+    groups = []
+    for live in optimizer.param_groups:
+        members = [names[id(p)] for p in live["params"]]
+        group = merge(live, [saved[name] for name in members])
+        if group is None or group.get("routing_version") != live.get("routing_version"):
+            return None
+        groups.append(group | {"params": members})
+    return groups

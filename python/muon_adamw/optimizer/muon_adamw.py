@@ -21,7 +21,7 @@ from ..routing.models import ModelsLike, as_module
 from ..routing.overrides import Overrides
 from ..step import Pipeline, nonfinite
 from ..step.ranks import Ranks
-from . import checkpoint, distributed_checkpoint
+from . import checkpoint, distributed_checkpoint, flattened_groups
 from .from_model import Request
 from .lr_ratio import LearningRateRatio
 from .report import Report, describe_group
@@ -74,7 +74,7 @@ class MuonAdamW(torch.optim.Optimizer):
         keep_execution_options: Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*`
             when a checkpoint has others.
         process_group: Replicas, as under DDP, that share the Muon work. "auto" finds those of
-            Trainer, Accelerate and Lightning. DTensor parameters need none. See docs/distributed.md.
+            Trainer, Accelerate and Lightning. DTensor parameters need none.
         **options: Defaults for the groups. See docs/options.md.
     """
 
@@ -308,6 +308,7 @@ class MuonAdamW(torch.optim.Optimizer):
         def check(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
             others = [other.state for other in _instances if other is not self]
             keep = self.keep_execution_options
+            given = flattened_groups.with_live_members(self.param_groups, given)
             loads.append(checkpoint.prepare(self.param_groups, given, self._request, keep, others))
             groups = [{"params": list(map(id, group["params"]))} for group in self.param_groups]
             return {"state": {}, "param_groups": groups}
