@@ -244,22 +244,21 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 
 /// The type that the moments of a parameter of this shape and type are stored in.
 pub fn moment_dtype(options: &Options, shape: &[usize], dtype: Dtype) -> Dtype {
+    let has_blocks = block_rows(shape)[1] >= BLOCK;
     match options.state_dtype {
         _ if dtype == Dtype::Float64 || numel(shape) < SMALLEST_COMPACT => dtype.widened(),
-        Some(StateDtype::Int8) if block_rows(shape)[1] >= BLOCK => Dtype::Int8,
+        Some(StateDtype::Int8) if has_blocks => Dtype::Int8,
+        Some(StateDtype::Auto) if has_blocks && dtype == Dtype::BFloat16 => Dtype::Int8,
         Some(StateDtype::Int8 | StateDtype::BFloat16) => Dtype::BFloat16,
         Some(StateDtype::Auto) if dtype.is_half() => Dtype::BFloat16,
         _ => Dtype::Float32,
     }
 }
 
-/// What a parameter of this shape and type has in place of a float32 copy. It is never `Auto`.
-pub fn compact_master(options: &Options, shape: &[usize], dtype: Dtype) -> Option<CompactMaster> {
-    let is_table = options.algorithm == Algorithm::AdamW
-        && shape.len() >= 2
-        && numel(shape) >= SMALLEST_COMPACT;
+/// What a parameter of this type has in place of a float32 copy. It is never `Auto`.
+pub fn compact_master(options: &Options, dtype: Dtype) -> Option<CompactMaster> {
     Some(match options.compact_master.filter(|_| dtype.is_half())? {
-        CompactMaster::Auto if dtype == Dtype::Float16 || is_table => CompactMaster::Stochastic,
+        CompactMaster::Auto if dtype == Dtype::Float16 => CompactMaster::Stochastic,
         CompactMaster::Auto => CompactMaster::Remainder,
         asked => asked,
     })
@@ -278,7 +277,7 @@ pub fn schema_in(
     dtype: Dtype,
     moments: Dtype,
 ) -> Result<Vec<Entry>> {
-    let compact = compact_master(options, shape, dtype);
+    let compact = compact_master(options, dtype);
     if dtype == Dtype::Float16 && compact == Some(CompactMaster::Remainder) {
         return Err(Error::Tensor(
             "it is float16, and master_weights='remainder' is for bfloat16; use \

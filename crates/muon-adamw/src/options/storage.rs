@@ -11,7 +11,7 @@ choice! {
         BFloat16 = "bfloat16",
         /// 1 byte, rounded at random, and a scale for each block.
         Int8 = "int8",
-        /// bfloat16 for half-precision parameters, and float32 for others.
+        /// `Int8` for bfloat16 parameters, `BFloat16` for float16 ones, and `Float32` for others.
         Auto = "auto",
     }
 }
@@ -23,7 +23,7 @@ choice! {
         Remainder = "remainder",
         /// Nothing: each step rounds at random, without bias.
         Stochastic = "stochastic",
-        /// One of the two for each parameter, as [`crate::state::compact_master`] decides.
+        /// `Remainder` for bfloat16 parameters, and `Stochastic` for float16 ones.
         Auto = "auto",
     }
 }

@@ -10,14 +10,12 @@ use half::{bf16, f16};
 
 use super::cursor::{MAX_WIDTH, zeroed};
 use super::{Operand, Strided};
-use crate::cpu::codec::blocks::{self, Code, MOST_BLOCKS};
+use crate::cpu::codec::blocks::{self, Code};
 use crate::cpu::codec::{Noise, rounding};
 use crate::cpu::real::vectorized;
 use crate::options::Dtype;
 use crate::state::BLOCK;
 use crate::tensor::{Element, ViewMut, convert};
-
-const _: () = assert!(MAX_WIDTH == MOST_BLOCKS * BLOCK);
 
 /// What a tensor's own elements need to stand for float32 values.
 #[derive(Debug)]
@@ -61,7 +59,7 @@ impl<'a> Scales<'a> {
         Self { view: unsafe { self.view.alias() }, ..*self }
     }
 
-    /// Cuts consecutive positions into parts that stay within a row and [`MOST_BLOCKS`] blocks.
+    /// Cuts consecutive positions into parts that stay within a row.
     /// Each comes with its start within its first block, and the scales of its blocks.
     #[inline(always)]
     fn parts(
@@ -76,7 +74,7 @@ impl<'a> Scales<'a> {
             move || {
                 let skipped = column % BLOCK;
                 let count =
-                    (all.end - start).min(self.row_length - column).min(MAX_WIDTH - skipped);
+                    (all.end - start).min(self.row_length - column);
                 let line = Line {
                     data: self.view.pointer(),
                     start: row * self.strides[0] + column / BLOCK * self.strides[1],

@@ -6,15 +6,13 @@ use bytemuck::Pod;
 use super::Noise;
 use crate::state::BLOCK;
 
-/// The most blocks that are converted at once.
-pub const MOST_BLOCKS: usize = 32;
-
 /// A code c stands for its block's scale, times `power(c) / power(LARGEST)`.
 pub trait Code: Pod + Into<f32> {
     const LARGEST: f32;
     /// It keeps the sign.
     fn power(code: f32) -> f32;
-    fn root(magnitude: f32) -> f32;
+    /// The square of the code that has this power, less the bias for this u(1 − u).
+    fn square(power: f32, spread: f32) -> f32;
     fn new(magnitude: i32, value: f32) -> Self;
 }
 
@@ -26,8 +24,8 @@ impl Code for i8 {
         code * code.abs()
     }
     #[inline(always)]
-    fn root(magnitude: f32) -> f32 {
-        magnitude.sqrt()
+    fn square(power: f32, spread: f32) -> f32 {
+        power - spread
     }
     #[inline(always)]
     fn new(magnitude: i32, value: f32) -> Self {
@@ -42,15 +40,22 @@ impl Code for u8 {
     fn power(code: f32) -> f32 {
         (code * code) * (code * code)
     }
+    /// Of the bias, 0.1% of the value is left at code 4, and it falls with the fourth power.
     #[inline(always)]
-    fn root(magnitude: f32) -> f32 {
-        magnitude.sqrt().sqrt()
+    fn square(power: f32, spread: f32) -> f32 {
+        power.sqrt() - 3.0 * spread
     }
     /// A second moment that rounded to zero would make a huge step.
     #[inline(always)]
     fn new(magnitude: i32, value: f32) -> Self {
         magnitude.max(i32::from(value > 0.0)) as Self
     }
+}
+
+/// Keeps the compiler from vectorising across blocks, with gathers, instead of within each.
+#[inline(always)]
+fn end_block() {
+    std::hint::black_box(());
 }
 
 #[inline(always)]
@@ -76,6 +81,7 @@ pub fn decode<C: Code>(codes: &[C], scales: &[f32], skipped: usize, values: &mut
     let (values, last_values) = values[head..].as_chunks_mut::<BLOCK>();
     for ((codes, values), &scale) in codes.iter().zip(values).zip(scales) {
         decode_block(codes, scale, values);
+        end_block();
     }
     if let Some(&scale) = scales.get(codes.len()) {
         decode_block(last_codes, scale, last_values);
@@ -89,29 +95,42 @@ fn scale_of(block: &[f32]) -> f32 {
     f32::from_bits(magnitudes.fold(f32::MIN_POSITIVE.to_bits(), u32::max))
 }
 
-/// Rounding is unbiased in the value. Were it so in the code, a slow average would drift upwards.
+/// Adding uniform noise u to the root and truncating would be unbiased in the code, but a slow
+/// average would drift upwards. Less a multiple of u(1 − u), it is unbiased in the value.
 #[inline(always)]
 fn code_of<C: Code>(value: f32, share: f32, noise: u32) -> C {
-    let target = (if share < 1.0 { share } else { 1.0 }) * C::power(C::LARGEST);
-    // SAFETY: `target` is a number from 0 to that power, also if `share` is a NaN.
-    let below: i32 = unsafe { C::root(target).to_int_unchecked() };
-    let (low, high) = (C::power(below as f32), C::power(below as f32 + 1.0));
-    let threshold = low + (high - low) * (noise as i32 as f32 * (1.0 / 65536.0));
-    C::new(below + i32::from(target > threshold), value)
+    let uniform = f32::from_bits(1_f32.to_bits() | noise << 7 | 1 << 6) - 1.0;
+    let square = C::square(share * C::power(C::LARGEST), uniform - uniform * uniform);
+    let code = (if square > 0.0 { square } else { 0.0 }).sqrt() + uniform;
+    // SAFETY: it is a number from 0 to `LARGEST`, also if `share` is a NaN.
+    C::new(unsafe { (if code < C::LARGEST { code } else { C::LARGEST }).to_int_unchecked() }, value)
 }
 
-/// Encodes up to [`MOST_BLOCKS`] blocks, of which the last may be short.
+#[inline(always)]
+fn encode_block<C: Code>(values: &[f32], scale: f32, mut noise: Noise, codes: &mut [C]) {
+    let inverse = scale.recip();
+    for (code, &value) in codes.iter_mut().zip(values) {
+        *code = code_of(value, (value * inverse).abs(), noise.draw());
+    }
+}
+
+/// Encodes whole blocks, of which the last may be short.
 #[inline(always)]
 pub fn encode<C: Code>(values: &[f32], mut noise: Noise, codes: &mut [C], scales: &mut [f32]) {
-    let (blocks, last) = values.as_chunks::<BLOCK>();
-    scales.iter_mut().zip(blocks).for_each(|(scale, block)| *scale = scale_of(block));
-    if let Some(scale) = scales.get_mut(blocks.len()) {
-        *scale = scale_of(last);
+    let (values, last_values) = values.as_chunks::<BLOCK>();
+    let (codes, last_codes) = codes.as_chunks_mut::<BLOCK>();
+    // All scales come first, so that the codes of a block need not wait for its maximum.
+    for (scale, values) in scales.iter_mut().zip(values) {
+        *scale = scale_of(values);
+        end_block();
     }
-    // One long loop vectorises more surely than many of a block each.
-    let mut inverses = [[0.0; BLOCK]; MOST_BLOCKS];
-    inverses.iter_mut().zip(&*scales).for_each(|(each, scale)| *each = [scale.recip(); BLOCK]);
-    for ((code, &value), inverse) in codes.iter_mut().zip(values).zip(inverses.as_flattened()) {
-        *code = code_of(value, (value * inverse).abs(), noise.draw());
+    for ((codes, values), &scale) in codes.iter_mut().zip(values).zip(&*scales) {
+        encode_block(values, scale, noise, codes);
+        noise = noise.skip(BLOCK);
+        end_block();
+    }
+    if let Some(scale) = scales.get_mut(values.len()) {
+        *scale = scale_of(last_values);
+        encode_block(last_values, *scale, noise, last_codes);
     }
 }
