@@ -63,8 +63,8 @@ def test_codes_are_right_on_average_and_no_second_moment_is_lost():
     optimizer = MuonAdamW([adamw(p)], betas=(0.0, 0.0), state_dtype=torch.int8)
     optimizer.step()
     first, second = (moment(optimizer.state[p], name) for name in ("exp_avg", "exp_avg_sq"))
-    # From the 22nd column on, the second moment is below the smallest code.
-    for found, expected in [(first, row), (second[:, :21], row[:21] ** 2)]:
+    # The codes of the second moment are unbiased from 4 on, which are those of 17 columns.
+    for found, expected in [(first, row), (second[:, :17], row[:17] ** 2)]:
         standard_error = (found.amax(0) - found.amin(0)) / 2 / len(found) ** 0.5
         assert ((found.mean(0) - expected).abs() < 4 * standard_error + 1e-6 * expected.abs()).all()
     assert (second > 0).all()

@@ -1,6 +1,6 @@
 //! AdamW (Loshchilov and Hutter) in one pass over memory.
 
-use super::access::{Strided, StridedMut};
+use super::access::{Strided, StridedMut, for_each_tile};
 use super::norms::{UpdateNorms, for_each_measured};
 use super::parallel::Team;
 use super::real::{Real, with_real};
@@ -47,14 +47,25 @@ pub(super) fn step<'a>(
     with_real!(weight.dtype, S => {
         let factors = factors.map(S::from_f64);
         match largest {
-            None => for_each_measured(
-                team,
-                measure,
-                gradient,
-                [weight, first, second],
-                #[inline(always)]
-                |g, [w, m, v]| descend(factors, g, w, m, v, None),
-            ),
+            None => {
+                let rest = if measure { None } else {
+                    for_each_tile(
+                        team,
+                        [gradient],
+                        [&mut *weight, first, second],
+                        #[inline(always)]
+                        |[g], [w, m, v]| descend(factors, g, w, m, v, None),
+                    )
+                };
+                for_each_measured(
+                    team,
+                    measure,
+                    rest.as_ref().map(|rest| gradient.within(rest)).as_ref().unwrap_or(gradient),
+                    [weight, first, second],
+                    #[inline(always)]
+                    |g, [w, m, v]| descend(factors, g, w, m, v, None),
+                )
+            }
             Some(largest) => for_each_measured(
                 team,
                 measure,

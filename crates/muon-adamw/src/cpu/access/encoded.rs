@@ -59,6 +59,11 @@ impl<'a> Scales<'a> {
         Self { view: unsafe { self.view.alias() }, ..*self }
     }
 
+    /// The first scale, if they follow one another and every block is whole.
+    pub fn in_one_row(&self) -> Option<*mut u8> {
+        (self.row_length == usize::MAX).then(|| self.view.pointer())
+    }
+
     /// Cuts consecutive positions into parts that stay within a row.
     /// Each comes with its start within its first block, and the scales of its blocks.
     #[inline(always)]
@@ -73,8 +78,7 @@ impl<'a> Scales<'a> {
             #[inline(always)]
             move || {
                 let skipped = column % BLOCK;
-                let count =
-                    (all.end - start).min(self.row_length - column);
+                let count = (all.end - start).min(self.row_length - column);
                 let line = Line {
                     data: self.view.pointer(),
                     start: row * self.strides[0] + column / BLOCK * self.strides[1],
@@ -94,7 +98,7 @@ impl<'a> Scales<'a> {
 impl Encoding<'_> {
     /// Whether a walk may cut the rows anywhere that is a multiple of [`BLOCK`] from the start.
     pub fn may_flatten(&self) -> bool {
-        !matches!(&self.scheme, Scheme::Blocks(scales, Some(_)) if scales.row_length != usize::MAX)
+        !matches!(&self.scheme, Scheme::Blocks(scales, Some(_)) if scales.in_one_row().is_none())
     }
 }
 

@@ -9,12 +9,14 @@ mod encoded;
 mod operand;
 mod stored;
 mod strided;
+mod tiles;
 mod walk;
 
 pub(super) use operand::{MemoryOrder, Operand};
 pub use stored::{Rounding, StateViews};
 pub(super) use stored::{Stored, StoredViews};
 pub(super) use strided::{Order, Span, Strided, StridedMut, Window};
+pub(super) use tiles::for_each_tile;
 pub(super) use walk::{fold, for_each};
 
 use super::parallel::{self, Team, Threads};

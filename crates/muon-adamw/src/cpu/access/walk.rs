@@ -6,7 +6,7 @@ use std::ptr::{null_mut, slice_from_raw_parts_mut};
 
 use super::cursor::{Cursor, MAX_WIDTH, Patch, Staging};
 use super::encoded::Encoding;
-use super::{Strided, StridedMut};
+use super::{Strided, StridedMut, for_each_tile};
 use crate::cpu::parallel::{Team, chunk};
 use crate::cpu::real::vectorized;
 use crate::state::BLOCK;
@@ -21,12 +21,14 @@ const SMALL_PATCH: usize = 1 << 13;
 pub(in crate::cpu) fn for_each<A: Element, B: Element, const R: usize, const W: usize>(
     team: Team<'_>,
     inputs: [&Strided<'_>; R],
-    outputs: [&mut StridedMut<'_>; W],
-    kernel: impl Fn([&[A]; R], [&mut [B]; W]) + Sync,
+    mut outputs: [&mut StridedMut<'_>; W],
+    kernel: impl Fn([&[A]; R], [&mut [B]; W]) + Sync + Copy,
 ) {
+    let rest = for_each_tile(team, inputs, outputs.each_mut().map(|it| &mut **it), kernel);
+    let inputs = inputs.map(|it| rest.as_ref().map_or_else(|| it.clone(), |rest| it.within(rest)));
     fold(
         team,
-        (inputs, outputs, []),
+        (inputs.each_ref(), outputs, []),
         #[inline(always)]
         |(), inputs, outputs, []: [&mut [B]; 0]| kernel(inputs, outputs),
         drop,

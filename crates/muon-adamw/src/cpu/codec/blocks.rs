@@ -79,8 +79,9 @@ pub fn decode<C: Code>(codes: &[C], scales: &[f32], skipped: usize, values: &mut
     let scales = &scales[usize::from(head > 0)..];
     let (codes, last_codes) = codes[head..].as_chunks::<BLOCK>();
     let (values, last_values) = values[head..].as_chunks_mut::<BLOCK>();
-    for ((codes, values), &scale) in codes.iter().zip(values).zip(scales) {
-        decode_block(codes, scale, values);
+    // Each block is copied, so that the compiler knows that its input and output are apart.
+    for ((&codes, values), &scale) in codes.iter().zip(values).zip(scales) {
+        decode_block(&codes, scale, values);
         end_block();
     }
     if let Some(&scale) = scales.get(codes.len()) {
@@ -124,8 +125,8 @@ pub fn encode<C: Code>(values: &[f32], mut noise: Noise, codes: &mut [C], scales
         *scale = scale_of(values);
         end_block();
     }
-    for ((codes, values), &scale) in codes.iter_mut().zip(values).zip(&*scales) {
-        encode_block(values, scale, noise, codes);
+    for ((codes, &values), &scale) in codes.iter_mut().zip(values).zip(&*scales) {
+        encode_block(&values, scale, noise, codes);
         noise = noise.skip(BLOCK);
         end_block();
     }

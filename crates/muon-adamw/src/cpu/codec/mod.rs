@@ -2,6 +2,7 @@
 //! Every function is inlined, so that it takes the vector width of its caller.
 
 pub mod blocks;
+pub mod flat;
 mod noise;
 pub mod rounding;
 
