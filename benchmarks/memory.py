@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 
 from muon_adamw import AutoMuonAdamW
 from muon_adamw.tools.benchmark import timing
-from muon_adamw.tools.comparison.memory import PeakMemory
 from muon_adamw.tools.comparison.batches import tensors_in
+from muon_adamw.tools.comparison.memory import PeakMemory
 from muon_adamw.tools.training.loop import Trainer
 from muon_adamw.tools.training.model import ByteGPT, next_byte_loss
 from muon_adamw.tools.training.text import Text

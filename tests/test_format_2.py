@@ -21,7 +21,7 @@ def assert_ends_as_saved(model, optimizer, run):
 
 @pytest.mark.parametrize(("kind", "dtype"), RUNS)
 def test_default_options_keep_all_that_was_saved(kind, dtype):
-    run, (model, optimizer) = saved_run(kind, dtype), build(kind, dtype)
+    run, (_, optimizer) = saved_run(kind, dtype), build(kind, dtype)
     optimizer.load_state_dict(run["optimizer"])
     torch.testing.assert_close(
         optimizer.state_dict()["state"], run["optimizer"]["state"], rtol=0, atol=0

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import _core, compat
 from .._core import Route
-from .._groups import AUTO_DEFAULTS, state_bytes
+from .._groups import AUTO_DEFAULTS, build_defaults, state_bytes
 from . import table
 from .boundaries import mark_boundaries
 from .dataflow import Findings, observe
@@ -24,7 +24,7 @@ ROUTING_VERSION = 2
 """Raise it whenever a rule changes where some parameter goes, so that older checkpoints load."""
 
 _OTHER_STORAGES: dict[str, dict[str, Any]] = {
-    "auto_state_bytes": AUTO_DEFAULTS | {"betas": (0.9, 0.999)},
+    "auto_state_bytes": AUTO_DEFAULTS,
     "smallest_state_bytes": {"state_dtype": "int8", "master_weights": "stochastic"},
 }
 
@@ -176,7 +176,8 @@ class Routing(Mapping[str, Route]):
         if self.optimizer_state_bytes is not None:
             return summary | {"state_bytes": self.optimizer_state_bytes}
         for key, options in _OTHER_STORAGES.items():
-            summary[key] = state_bytes([group | options for group in self._bare_groups()])
+            defaults = build_defaults(options)
+            summary[key] = state_bytes([defaults | group for group in self._bare_groups()])
         return summary
 
     def _bare_groups(self) -> list[dict[str, Any]]:
