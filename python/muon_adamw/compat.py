@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -84,13 +85,15 @@ def local_shard(dtensor: Any) -> Tensor:
 
 def local_shards(tensors: list[Any]) -> list[Tensor]:
     """`local_shard` of each DTensor in the list, in less time."""
-    parts = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+    parts = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
     if any(hasattr(kind, "wait") for kind in set(map(type, parts))):
         return [part.wait() if hasattr(part, "wait") else part for part in parts]
     return parts
 
 
-dtensor_spec = attrgetter("_spec")  # Its mesh, placements, shape and type.
+def dtensor_specs(tensors: Iterable[object]) -> list[Any]:
+    """Of each DTensor its mesh, placements, shape and type, and None for anything else."""
+    return list(map(getattr, tensors, repeat("_spec"), repeat(None)))
 
 
 def numbers_on(device: torch.device, numbers: Sequence[float]) -> Tensor:

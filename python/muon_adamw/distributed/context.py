@@ -95,7 +95,8 @@ class DistributedContext:
     def channels(self, groups: list[Group]) -> list[tuple[dist.ProcessGroup, torch.device]]:
         """Groups through which, one after another, news reaches all ranks that share anything."""
         params = [p for group in groups for p in group["params"]]
-        meshes = {id(mesh := p.device_mesh): mesh for p in params if is_dtensor(p)}.values()
+        specs = filter(None, compat.dtensor_specs(params))
+        meshes = {id(spec.mesh): spec.mesh for spec in specs}.values()
         if dist.group.WORLD and any(mesh.size() == dist.get_world_size() for mesh in meshes):
             found = [dist.group.WORLD]
         else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from .._messages import first_few
 from ..step.nonfinite import Place
 
 _OPTIONS = [name for name, _ in _core.Options.defaults()]
+_KIND = attrgetter("shape", "dtype", "device")
 
 
 class Description:
@@ -19,28 +21,29 @@ class Description:
 
     def __init__(self) -> None:
         self._settings: dict[str, object] = {}
-        self._layout: list[list[object]] = []
+        self._layout: object = None
         self._parameters: dict[Place, str] = {}
         self._parameters_digest = b""
+        self._shared_groups: list[int] = []
 
     def update(self, groups: list[Group], settings: dict[str, object], are_replicas: bool) -> int:
         """Returns a digest that float64 holds exactly. Only replicas share their plain tensors."""
-        layout = [[_layout(p, are_replicas) for p in group["params"]] for group in groups]
+        layout = [_layout(group["params"]) for group in groups], are_replicas
         if layout != self._layout:
             self._parameters = {
                 (index, at): _describe(p)
                 for index, group in enumerate(groups)
                 for at, p in enumerate(group["params"])
-                if layout[index][at]
+                if are_replicas or is_dtensor(p)
             }
             self._parameters_digest = hashlib.sha256(repr(self._parameters).encode()).digest()
-            self._layout = layout
+            self._layout, self._shared_groups = layout, sorted({i for i, _ in self._parameters})
         self._settings = settings | {"the number of groups": len(groups)}
-        for index, group in enumerate(groups):
-            if any(layout[index]):
-                options, label = read_options(index, group), group_label(index, group)
-                self._settings |= {f"{label}, {n}": str(getattr(options, n)) for n in _OPTIONS}
-                self._settings[f"{label}, the routing"] = json.dumps(group.get(ROUTES_KEY))
+        for index in self._shared_groups:
+            group = groups[index]
+            options, label = read_options(index, group), group_label(index, group)
+            self._settings |= {f"{label}, {n}": str(getattr(options, n)) for n in _OPTIONS}
+            self._settings[f"{label}, the routing"] = json.dumps(group.get(ROUTES_KEY))
         digest = hashlib.sha256(self._parameters_digest + repr(self._settings).encode())
         return int.from_bytes(digest.digest()[:6], "big")
 
@@ -49,15 +52,11 @@ class Description:
         return self._settings | {parameter_label(i, groups[i], at): t for (i, at), t in labelled}
 
 
-def _layout(parameter: Tensor, are_replicas: bool) -> object:
-    """What `_describe` depends on, or None for a parameter that is this rank's own."""
-    grad = parameter.grad
-    if is_dtensor(parameter):
-        placements = grad.placements if is_dtensor(grad) else grad is None
-        return compat.dtensor_spec(parameter), parameter.dtype, parameter.device, placements
-    return (
-        (parameter.shape, parameter.dtype, parameter.device, grad is None) if are_replicas else None
-    )
+def _layout(params: list[Tensor]) -> object:
+    """All that `_describe` depends on."""
+    grads = [p.grad for p in params]
+    specs = compat.dtensor_specs(params), compat.dtensor_specs(grads)
+    return specs, list(map(_KIND, params)), list(map(type, grads))
 
 
 def _describe(parameter: Tensor) -> str:

@@ -14,7 +14,6 @@ from .._bucket import Bucket
 from .._tensors import NAMES
 from ..backends import Backends
 from ..backends.protocol import Backend, Operation
-from ..backends.pytorch import SHAPING_OPTIONS
 from .blocks import blocks_of, parts_of
 from .buffers import Buffer, Slot, views
 from .context import DistributedContext
@@ -34,6 +33,10 @@ from .mean_squares import MeanSquares
 from .schedule import Schedule
 from .shardings import RankGroup
 
+_PLANNED_OPTIONS = [
+    n for n, _ in _core.Options.defaults() if n.startswith(("ns_", "muon_", "lr_scale"))
+]
+
 
 class Exchange:
     """The Muon buckets of one group of ranks. Its operations write; it changes nothing itself."""
@@ -49,9 +52,9 @@ class Exchange:
         self.device = ranks.device(buckets[0].device)
         self._is_offloaded = self.device != buckets[0].device
         self._members = [(bucket, at) for bucket in buckets for at in range(len(bucket.params))]
-        shardings = [context.sharding(p) for bucket in buckets for p in bucket.originals]
+        shardings = [each for b in buckets for each in context.sharding.of_bucket(b.originals)]
         kinds = [kind for kind, bucket in enumerate(buckets) for _ in bucket.params]
-        options = [getattr(b.options, name) for b in buckets for name in SHAPING_OPTIONS]
+        options = [getattr(b.options, name) for b in buckets for name in _PLANNED_OPTIONS]
         self.key = (state, buckets[0].device, self.device, repr(options), *kinds, *shardings)
         if (planned := context.planned.get(self.key)) is None:
             pairs = zip(self._members, shardings, strict=True)

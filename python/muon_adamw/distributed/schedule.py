@@ -174,10 +174,10 @@ class Schedule:
         return [Apply(*batch) for batch in self._batches(placed)]
 
     def _batches(self, placed: Placed) -> Iterator[tuple[list[Piece], list[Slot]]]:
-        """Blocks of one bucket and shape, few enough for a back end's own scratch memory."""
+        """Blocks of one bucket, few enough for a back end's own scratch memory."""
         kinds: dict[object, Placed] = defaultdict(list)
         for piece, slot in placed:
-            kinds[self._kinds[piece.task.parameter], slot.shape].append((piece, slot))
+            kinds[self._kinds[piece.task.parameter]].append((piece, slot))
         for alike in kinds.values():
             for batch in _runs(alike, lambda each: each[1].elements, self._most_owned):
                 slots = [slot for _, slot in batch]

@@ -16,7 +16,7 @@ from .._dtensors import is_dtensor
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_MOST_SPECS = 1 << 16
+_MOST_LISTS = 1024
 
 
 class Axis(NamedTuple):
@@ -112,18 +112,22 @@ class Shardings:
         self._replicas = replicas
         self._rank_groups: dict[object, RankGroup] = {}
         self._known: dict[object, Sharding | None] = {}
-        self._by_spec: dict[tuple[int, bool], tuple[object, Sharding | None]] = {}
-        """Comparing meshes is slow. The spec is kept, so that its id stays its own."""
+        self._of_lists: dict[object, tuple[object, list[Sharding | None]]] = {}
+        """Comparing meshes is slow. The specs are kept, so that their ids stay their own."""
 
     def __call__(self, parameter: Tensor) -> Sharding | None:
         """None if this rank steps the parameter alone, and where it is stored."""
-        if not is_dtensor(parameter):
-            return self._of_plain(parameter)
-        spec = compat.dtensor_spec(parameter)
-        if (found := self._by_spec.get(key := (id(spec), parameter.is_cpu))) is None:
-            if len(self._by_spec) > _MOST_SPECS:
-                self._by_spec.clear()
-            found = self._by_spec[key] = spec, self._of_dtensor(parameter)
+        return self._of_dtensor(parameter) if is_dtensor(parameter) else self._of_plain(parameter)
+
+    def of_bucket(self, params: list[Tensor]) -> list[Sharding | None]:
+        """For parameters of one class and device."""
+        if not is_dtensor(params[0]):
+            return list(map(self._of_plain, params))
+        specs = compat.dtensor_specs(params)
+        if (found := self._of_lists.get(key := (params[0].is_cpu, *map(id, specs)))) is None:
+            if len(self._of_lists) > _MOST_LISTS:
+                self._of_lists.clear()
+            found = self._of_lists[key] = specs, list(map(self, params))
         return found[1]
 
     def _of_plain(self, parameter: Tensor) -> Sharding | None:

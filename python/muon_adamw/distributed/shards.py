@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -35,7 +36,7 @@ def layout_of(bucket: Bucket) -> object:
     try:
         for column in (bucket.params, bucket.grads, *map(bucket.state, bucket.state_names)):
             if is_dtensor(column[0]):
-                layout.append(list(map(compat.dtensor_spec, column)))
+                layout.append(compat.dtensor_specs(column))
                 column = compat.local_shards(column)
             layout += list(map(_KIND, column)), list(map(Tensor.stride, column))
     except (AttributeError, RuntimeError, TypeError):  # `check` will say what is wrong.
@@ -122,9 +123,8 @@ def localize(bucket: Bucket, sharding_of: Shardings) -> Iterator[Bucket]:
         return
     whole_columns = bucket.params, bucket.grads, *map(bucket.state, bucket.state_names)
     params, grads, *columns = map(compat.local_shards, whole_columns)
-    rows = zip(*columns, strict=True)
-    states = [dict(zip(bucket.state_names, row, strict=True)) for row in rows]
-    shardings = list(map(sharding_of, bucket.params))
+    states = list(map(dict, map(zip, repeat(bucket.state_names), zip(*columns, strict=True))))
+    shardings = sharding_of.of_bucket(bucket.params)
     offsets = [sharding.first_index if sharding else 0 for sharding in shardings]
     shards = replace(bucket, params=params, grads=grads, states=states, offsets=offsets)
     kinds: dict[object, list[int]] = defaultdict(list)
