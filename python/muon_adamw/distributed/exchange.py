@@ -80,7 +80,8 @@ class Exchange:
                 bucket, at = self._members[task.parameter]
                 parts = parts_of(bucket, task).items()
                 state.update({name: bucket.states[at][name][part] for name, part in parts})
-            yield replace(blocks, options=_core.task_options(blocks.options, tasks[0].count))
+            options = _core.task_options(bucket.options, tasks[0].count)
+            yield replace(blocks, options=options, entries=bucket.entries)
 
     def prepare(
         self, memory: dict[torch.device, Tensor], backends: Backends, measure: bool
