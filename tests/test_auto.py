@@ -190,7 +190,6 @@ def test_a_whole_model_never_goes_to_adamw_in_silence():
     ("options", "error", "message"),
     [
         ({"differentiable": True}, ValueError, "differentiable=True.*torch.optim.AdamW"),
-        ({"capturable": True}, ValueError, "capturable=True.*CUDA graph"),
         ({"overrides": {"1.*": {"lr": 0.1}}}, RoutingError, "put other options in a group"),
         ({"overrides": {"7.*": "muon"}}, RoutingError, "matches no parameter"),
         ({"muon_transposed": True}, TypeError, "overrides="),

@@ -44,15 +44,12 @@ def network(dtype=torch.float32):
 def test_adamws_settings_give_its_steps_off_muon_and_resume(case, dtype):
     """The list for CUDA is the longest: it adds tensors as `lr` and `betas`."""
     options = case.kwargs | {"capturable": False}
-    if case.kwargs.get("capturable"):
-        with pytest.raises(ValueError, match="capturable=True is not supported"):
-            AutoMuonAdamW(network().parameters(), **case.kwargs)
     twin = network(dtype)
     train(torch.optim.AdamW(twin.parameters(), **copy.deepcopy(options)), range(3))
     for flags in FLAGS:
         model, resumed_model = network(dtype), network(dtype)
         optimizer, resumed = (
-            AutoMuonAdamW(each.parameters(), model=each, **copy.deepcopy(options), **flags)
+            AutoMuonAdamW(each.parameters(), model=each, **copy.deepcopy(case.kwargs), **flags)
             for each in (model, resumed_model)
         )
         resumed.load_state_dict(copy.deepcopy(train(optimizer, range(2)).state_dict()))

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from benchmarks.device_counts import count
 from reference import by_svd, error
 from runs import (
     adamw,
@@ -16,6 +17,7 @@ from runs import (
     params_of,
     snapshot,
     train,
+    update_of,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -23,7 +25,7 @@ from torch.utils._pytree import tree_leaves
 from muon_adamw import MuonAdamW, _bucket, _tensors, compat
 from muon_adamw import zeropower_via_newton_schulz as zeropower
 from muon_adamw.backends import adamw as adamw_side
-from muon_adamw.backends import compiled, iterations, programs, reductions
+from muon_adamw.backends import compiled, iterations, muon_rules, programs, reductions
 from muon_adamw.step import nonfinite
 
 
@@ -78,7 +80,7 @@ def test_operations_grow_with_buckets_and_not_with_parameters(device, dtype, opt
         matrices = [parameter(*shape, dtype=dtype) for shape in layers * [(8, 24), (24, 8)]]
         vectors = [parameter(8, dtype=dtype) for _ in range(layers)]
         counted = recorded_step([muon(*matrices), adamw(*vectors)], **options).calls
-        return {name: count for name, count in counted.items() if not name.startswith("empty")}
+        return {name: n for name, n in counted.items() if not name.startswith("empty")}
 
     assert calls(2) == calls(11)
 
@@ -245,3 +247,128 @@ def test_a_compile_error_reaches_the_caller_before_anything_changes(graphs, monk
     with pytest.raises(RuntimeError, match="no compiler"):
         optimizer.step()
     assert_same(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"muon_split_sizes": (40, 24), "cautious_decay": True}),
+        (torch.bfloat16, {"master_weights": "remainder", "state_dtype": torch.int8}),
+    ],
+    ids=str,
+)
+def test_one_graph_holds_the_whole_step_and_follows_a_schedule(graphs, monkeypatch, dtype, options):
+    def run(**more):
+        torch.manual_seed(0)
+        params = [parameter(64, 96, dtype=dtype) for _ in range(2)]
+        settings = {"ns_backend": "torch", "lr_scale": "graft_adamw", "track_updates": True}
+        optimizer = MuonAdamW([muon(*params)], **settings, **options, **more)
+        for step in range(3):
+            optimizer.param_groups[0].update(lr=0.1 / (1 + step), momentum=0.9 - step / 10)
+            train(optimizer, [step])
+        return torch.stack(params).detach().float(), optimizer.report().groups[0].update_ratio
+
+    monkeypatch.setattr(compiled, "DEVICES", {"cpu"})
+    (weights, ratio), (expected, expected_ratio) = run(ns_compile=True), run()
+    assert len(graphs) == 1
+    assert error(weights, expected) < (1e-5 if dtype == torch.float32 else 1e-3)
+    assert ratio == pytest.approx(expected_ratio, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((12, 16, 40), {"muon_shape": (12, 16, 40), "normuon_beta2": 0.9}),
+        ((12, 40, 16), {"muon_shape": (12, 16, 40), "muon_transposed": True}),
+        ((192, 40), {"muon_shape": (12, 16, 40), "muon_split_sizes": (9, 7)}),
+        ((12, 16, 40), {"muon_shape": (12, 16, 40), "state_dtype": torch.int8}),
+    ],
+    ids=str,
+)
+def test_one_large_stack_is_cut_to_fit_the_limit(shape, options):
+    def run(**limit):
+        torch.manual_seed(0)
+        group = muon(parameter(*shape), lr_scale="graft_adamw", **options, **limit)
+        optimizer = train(MuonAdamW([group], ns_backend="torch"), [0])
+        with Recorder() as recorder:
+            optimizer.step()
+        return recorder.peak, snapshot(optimizer)
+
+    (whole_peak, whole), (peak, pieces) = run(), run(ns_batch_max_bytes=80_000)
+    assert peak <= 80_000 < whole_peak
+    torch.testing.assert_close(pieces, whole, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lr_scale": "graft_adamw", "muon_shape": (2, 12, 40), "muon_split_sizes": (8, 4)}],
+    ids=str,
+)
+def test_large_matrices_go_straight_into_their_weights(gpu, monkeypatch, options):
+    def run():
+        torch.manual_seed(0)
+        with torch.device("cuda:0"):
+            group = muon(parameter(24, 40), parameter(24, 40), **options)
+        with gpu.counting() as counts:
+            optimizer = train(MuonAdamW([group], lr=0.1, weight_decay=0.3), [0, 1])
+        return counts.launches_by_operation["addr_"], snapshot(optimizer)
+
+    before, expected = run()
+    monkeypatch.setattr(muon_rules, "SMALLEST_DIRECT_MATRIX", 1)
+    launches, found = run()
+    assert (before, launches) == (0, 16 if options else 4)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+
+
+def test_channels_last_costs_no_more_launches(gpu):
+    def run(layout):
+        torch.manual_seed(0)
+        with torch.device("cuda:0"):
+            params = [
+                torch.nn.Parameter(torch.randn(8, 4, 3, 3).to(memory_format=layout))
+                for _ in range(5)
+            ]
+        optimizer = train(MuonAdamW([muon(*params, muon_shape=(8, 36))], lr=0.1), [0])
+        for p in params:
+            p.grad = p.grad.contiguous(memory_format=layout)
+        with gpu.counting() as counts:
+            optimizer.step()
+        return counts.launches, torch.stack(params).detach().cpu()
+
+    (launches, found), (usual, expected) = run(torch.channels_last), run(torch.contiguous_format)
+    assert launches == usual
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("steps", [5, 8])
+def test_global_matmul_settings_change_no_bit_and_are_put_back(gpu, steps):
+    matmul, gradient = torch.backends.cuda.matmul, torch.randn(32, 256).cuda(0)
+    names = "allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation", "fp32_precision"
+
+    def update_under(*values):
+        for name, value in zip(names, values, strict=True):
+            setattr(matmul, name, value)
+        update = update_of(gradient, ns_steps=steps)
+        assert tuple(getattr(matmul, name) for name in names) == values
+        return update
+
+    defaults = [getattr(matmul, name) for name in names]
+    try:
+        assert torch.equal(update_under(True, True, "tf32"), update_under(False, False, "ieee"))
+    finally:
+        update_under(*defaults)
+
+
+def test_flushed_subnormals_cost_no_accuracy(gpu):
+    """At a norm of 1, a third of this matrix would be subnormal in float16."""
+    gpu.flushes_subnormals = True
+    matrix = torch.randn(128, 4096) * torch.arange(1.0, 129).unsqueeze(1) ** -1.1
+    assert error(update_of(matrix.cuda(0)), by_svd(matrix)) < 0.01
+
+
+def test_the_counts_stay_below_those_of_pytorchs_muon(gpu):
+    peer, ours = (
+        count("gpt2", name) for name in ("torch.optim.Muon and fused AdamW", "AutoMuonAdamW")
+    )
+    assert ours.launches < 0.35 * peer.launches
+    assert ours.bytes_outside_products < 0.92 * peer.bytes_outside_products

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -74,11 +75,16 @@ class SimulatedCuda(TorchDispatchMode):
     def __enter__(self) -> "SimulatedCuda":
         self._patches.append(ExitStack())
         self._patches[-1].enter_context(without_driver())
+        is_capturing = mock.patch("torch.cuda.is_current_stream_capturing", self._is_capturing)
+        self._patches[-1].enter_context(is_capturing)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
         self._patches.pop().close()
+
+    def _is_capturing(self) -> bool:
+        return self._graph is not None
 
     @contextmanager
     def counting(self) -> Iterator[Counts]:
@@ -137,53 +143,61 @@ class SimulatedCuda(TorchDispatchMode):
             for counts in self._counts:
                 counts.waits.append(str(op))
 
-        result = self._run(op, (args, kwargs), target, self.arithmetic and not self._graph)
+        settings = tensor_cores.Settings.now(self.flushes_subnormals) if name in PRODUCTS else None
+        result = _run(op, (args, kwargs), target, settings, self.arithmetic and not self._graph)
         if self._graph:
             frozen = map_tensors(lambda t: t.clone() if t.is_cpu else t, (args, kwargs))
-            self._graph.kernels.append((partial(self._run, op, frozen, target, True), result))
+            self._graph.kernels.append((partial(_run, op, frozen, target, settings, True), result))
         if op.namespace == "aten" and not is_transfer:
             for counts in self._counts:
                 counts.add(name, args, kwargs, result)
         return result
 
-    def _run(self, op: OpOverload, given: Arguments, target: torch.device, computes: bool) -> Any:
-        name, originals = op.overloadpacket.__name__, {}
-        if not computes and name == "_local_scalar_dense":
-            return torch.zeros((), dtype=given[0][0].dtype, device=HOST).item()
-        if not computes and op.namespace == "aten" and name.endswith("_"):
-            return given[0][0] if op._schema.returns else None
-        if not computes and op.namespace == "aten" and "out" in given[1]:
-            return given[1]["out"]
 
-        def twin_of(tensor: Tensor) -> Tensor:
-            twin = as_host_tensor(tensor) if computes or "c10d" in op.namespace else _blank(tensor)
-            originals[id(twin)] = tensor
-            return twin
+def _run(
+    op: OpOverload,
+    given: Arguments,
+    target: torch.device,
+    settings: tensor_cores.Settings | None,
+    computes: bool,
+) -> Any:
+    name, originals = op.overloadpacket.__name__, {}
+    if not computes and name == "_local_scalar_dense":
+        return torch.zeros((), dtype=given[0][0].dtype, device=HOST).item()
+    if not computes and op.namespace == "aten" and op._schema.is_mutable:
+        return given[1].get("out", given[0][0]) if op._schema.returns else None
 
-        def placed(tensor: Tensor) -> Tensor:
-            if id(tensor) in originals:
-                return originals[id(tensor)]
-            if tensor.is_meta:
-                tensor = _blank(tensor, HOST)
-                tensor = tensor.zero_() if target.type == "cpu" else tensor
-            elif "empty" in name and tensor.is_floating_point():
-                tensor.fill_(math.nan)  # Whoever relies on fresh memory will notice.
-            return as_device_tensor(tensor, target) if target.type == "cuda" else tensor
+    def twin_of(tensor: Tensor) -> Tensor:
+        twin = as_host_tensor(tensor) if computes or "c10d" in op.namespace else _blank(tensor)
+        originals[id(twin)] = tensor
+        return twin
 
-        args, kwargs = map_tensors(twin_of, given)
-        kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
-        if "device" in kwargs:
-            kwargs["device"] = HOST if computes else torch.device("meta")
-        if computes and name in PRODUCTS and args[0].dtype.itemsize <= 4:
-            return placed(self._product(name, args, kwargs))
-        return map_tensors(placed, op(*args, **kwargs))
+    def placed(tensor: Tensor) -> Tensor:
+        if id(tensor) in originals:
+            return originals[id(tensor)]
+        if tensor.is_meta:
+            tensor = _blank(tensor, HOST)
+            tensor = tensor.zero_() if target.type == "cpu" else tensor
+        elif "empty" in name and tensor.is_floating_point():
+            tensor.fill_(math.nan)  # Whoever relies on fresh memory will notice.
+        return as_device_tensor(tensor, target) if target.type == "cuda" else tensor
 
-    def _product(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        *addend, left, right = args
-        out = args[0] if name.endswith("_") else kwargs.pop("out", None)
-        flushes = self.flushes_subnormals
-        result = tensor_cores.product(left, right, *addend, flushes_subnormals=flushes, **kwargs)
-        return result if out is None else out.copy_(result)
+    args, kwargs = map_tensors(twin_of, given)
+    kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
+    if "device" in kwargs:
+        kwargs["device"] = HOST if computes else torch.device("meta")
+    if computes and settings and args[0].dtype.itemsize <= 4:
+        return placed(_product(settings, name, args, kwargs))
+    return map_tensors(placed, op(*args, **kwargs))
+
+
+def _product(
+    settings: tensor_cores.Settings, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
+    *addend, left, right = args
+    out = args[0] if name.endswith("_") else kwargs.pop("out", None)
+    result = tensor_cores.product(settings, left, right, *addend, **kwargs)
+    return result if out is None else out.copy_(result)
 
 
 def _check(op: OpOverload, args: tuple[Any, ...], tensors: list[Tensor]) -> None:

@@ -66,10 +66,6 @@ class Bucket:
         """Whether its weights or its moments are stored in fewer bits than a step works in."""
         return self.is_half or _core.ROUNDING_COUNTER in self.state_names
 
-    @property
-    def has_masters(self) -> bool:
-        return self.is_half and not self.is_compact
-
     def take(self, chosen: list[int]) -> "Bucket":
         """Some of the members."""
         names = ("originals", "params", "grads", "states", "offsets")
@@ -85,11 +81,6 @@ class Bucket:
             grads=[view(self.grads[at]) for at in chosen],
             states=[{n: view(self.states[at][n]) for n in self.state_names} for at in chosen],
         )
-
-    @property
-    def weights(self) -> list[Tensor]:
-        """What the update is applied to."""
-        return self.state(_core.MASTER) if self.has_masters else self.params
 
     @cached_property
     def lr(self) -> Tensor | float:

@@ -34,9 +34,9 @@ def prepare(bucket: Bucket, measure: bool) -> Operation:
     elements = 8 * max((bucket.params[at].numel() for at in bucket.irregular), default=0)
     if not is_fused(bucket.params[0]):
         elements += 3 * max(map(Tensor.numel, bucket.params))
-    if copies := 2 * measure + bucket.has_masters:
+    if measure:
         most = _HOST_PIECE if bucket.on_host else _DEVICE_PIECE
-        elements += 2 * copies * min(most, sum(map(Tensor.numel, bucket.params)))
+        elements += 4 * min(most, sum(map(Tensor.numel, bucket.params)))
     _ = bucket.lr  # It may be copied to the device.
     scratch = elements * bucket.state_dtype.itemsize
     return Operation(partial(_step, bucket, measure), scratch, bucket.device)
@@ -51,7 +51,7 @@ def _with_wide_grads(bucket: Bucket) -> Bucket:
 
 def _step(bucket: Bucket, measure: bool) -> list[UpdateNorms]:
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bucket.options.amsgrad
-    columns = bucket.state("step"), bucket.weights, bucket.grads, *map(bucket.state, names)
+    columns = bucket.state("step"), bucket.params, bucket.grads, *map(bucket.state, names)
     rows = list(zip(*columns, strict=True))
     norms: list[UpdateNorms] = []
     for at in reversed(bucket.irregular):
@@ -65,7 +65,7 @@ def _step(bucket: Bucket, measure: bool) -> list[UpdateNorms]:
         for tensor, copy in zip(tensors, staged, strict=True):
             if copy is not tensor and tensor is not tensors[1]:
                 tensor.copy_(copy)
-    return norms + _update(bucket, rows, bucket.has_masters, measure)
+    return norms + _update(bucket, rows, False, measure)
 
 
 def _with_strides_of(like: Tensor, tensor: Tensor) -> Tensor:

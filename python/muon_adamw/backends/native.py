@@ -34,9 +34,6 @@ class NativeBackend:
         ]
         return [self._prepare(jobs, own * measure), *others]
 
-    def prepare_masters(self, buckets: list[Bucket]) -> tuple[list[Operation], list[Operation]]:
-        return [], []
-
     def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
         places = None if directions is None else blocks.views(directions, "direction")
         dtype, state = NAMES[blocks.state_dtype], _state(blocks, _MOMENTUM_STATE)

@@ -29,10 +29,7 @@ class Backend(Protocol):
         """Whether `prepare` checks this bucket's shapes, types and memory by itself."""
 
     def prepare(self, buckets: list[Bucket], measure: bool) -> list[Operation]:
-        """Muon and AdamW, on the buckets' `weights`."""
-
-    def prepare_masters(self, buckets: list[Bucket]) -> tuple[list[Operation], list[Operation]]:
-        """Taking the user's writes into the master weights, and rounding those into parameters."""
+        """Muon and AdamW, on the buckets' parameters."""
 
     # Muon in three parts, for matrices that travel between ranks.
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _core, compat
@@ -34,20 +33,6 @@ class TorchBackend:
             for batch in batches.cut(bucket, compiled.is_asked(bucket.options, bucket.device))
         ]
         return muon + [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
-
-    def prepare_masters(self, buckets: list[Bucket]) -> tuple[list[Operation], list[Operation]]:
-        before = []
-        for bucket in buckets:
-            shapes: dict[torch.Size, int] = {}
-            # Stacks of the parameters and the masters, and both rounded, compared and widened.
-            members = [
-                (shapes.setdefault(p.shape, len(shapes)), 13 * p.numel(), True)
-                for p in bucket.params
-            ]
-            for batch, _ in bucket.options.batches(members):
-                run = partial(_take_outside_writes, bucket, batch)
-                before.append(Operation(run, len(batch) * members[batch[0]][1], bucket.device))
-        return before, [Operation(partial(compat.copy_all, b.params, b.weights)) for b in buckets]
 
     def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
         if blocks.is_compact:
@@ -95,11 +80,8 @@ def _rates(bucket: Bucket) -> Rates:
 
 def _prepare_batch(batch: batches.Batch, measure: bool) -> Operation:
     bucket, rule, rates = batch.bucket, batch.rule, _rates(batch.bucket)
-    names = [
-        name for name in bucket.state_names if not (bucket.has_masters and name == _core.MASTER)
-    ]
-    states = [{name: state[name] for name in names} for state in bucket.states]
-    columns: list[list[Any]] = [bucket.weights, bucket.grads, states]
+    states = [{name: state[name] for name in bucket.state_names} for state in bucket.states]
+    columns: list[list[Any]] = [bucket.params, bucket.grads, states]
     rest, padding = (compact.first_row(bucket), measure), batch.size - len(states)
     if is_compiled := compiled.is_asked(bucket.options, bucket.device):
         padded = (each + each[:1] * padding for each in columns)
@@ -111,7 +93,7 @@ def _prepare_batch(batch: batches.Batch, measure: bool) -> Operation:
                 padded = (each + compiled.zeros_like(each[:1] * padding) for each in columns)
                 norms = compiled.call(_step_each_decoded, rule, rates, *padded, *rest)
             else:
-                norms = _step_decoded(rule, rates, bucket.weights, bucket.grads, states, *rest)
+                norms = _step_decoded(rule, rates, bucket.params, bucket.grads, states, *rest)
         return [bucket.norms(*norms)] if norms else []
 
     return Operation(run, batch.scratch_bytes, bucket.device)
@@ -171,24 +153,13 @@ def _advance_momenta(blocks: Bucket, directions: list[Tensor] | None) -> None:
 
 def _descend(blocks: Bucket, updates: list[Tensor], measure: bool) -> list[UpdateNorms]:
     flat, slots = elementwise.gather(updates, blocks.state_dtype)
-    arguments = blocks.weights, flat, slots, _rates(blocks), blocks.options.cautious_decay
+    arguments = blocks.params, flat, slots, _rates(blocks), blocks.options.cautious_decay
     if measure:
         write = partial(elementwise.descend_, *arguments)
-        return [blocks.norms(*elementwise.measured(blocks.weights, write))]
+        return [blocks.norms(*elementwise.measured(blocks.params, write))]
     elementwise.descend_(*arguments)
     return []
 
 
 def _float_bytes(bucket: Bucket) -> int:
     return sum(map(Tensor.numel, bucket.params)) * bucket.state_dtype.itemsize
-
-
-def _take_outside_writes(bucket: Bucket, batch: list[int]) -> None:
-    """An element that is no longer its rounded master was written by the user, and is kept."""
-    params, masters = [bucket.params[at] for at in batch], [bucket.weights[at] for at in batch]
-    alone = len(batch) == 1
-    parameter = params[0] if alone else torch.stack(params)
-    master = masters[0] if alone else torch.stack(masters)
-    torch.where(master.to(parameter.dtype) == parameter, master, parameter, out=master)
-    if not alone:
-        compat.copy_all(masters, master.unbind())

@@ -27,7 +27,6 @@ logger = logging.getLogger("muon_adamw")
 
 _UNSUPPORTED = {
     "differentiable": "autograd cannot follow the step; use torch.optim.AdamW to differentiate it",
-    "capturable": "the step waits for the device once, so a CUDA graph cannot replay it",
 }
 
 
@@ -94,10 +93,9 @@ class AutoMuonAdamW(MuonAdamW):
             # A subclass may have chosen a value of its own.
             if options[name] == inspect.signature(AutoMuonAdamW).parameters[name].default:
                 options[name] = value
+        options["capturable"] = bool(capturable)
         super().__init__([], amsgrad=bool(amsgrad), maximize=bool(maximize), **options)
-        self.defaults.update(
-            foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused
-        )
+        self.defaults.update(foreach=foreach, differentiable=differentiable, fused=fused)
         self.reset_muon = reset_muon
         self._request.overrides, self._request.per_head = copy(overrides), per_head
         self._uses: dict[tuple[int, int], Uses] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from copy import copy
 from typing import TYPE_CHECKING, Any, Literal
@@ -20,8 +19,9 @@ from ..routing import Routing, audit
 from ..routing.models import ModelsLike, as_module
 from ..routing.overrides import Overrides
 from ..step import Pipeline, nonfinite
+from ..step.capture import DeviceCounters
 from ..step.ranks import Ranks
-from . import checkpoint, distributed_checkpoint, flattened_groups
+from . import checkpoint, distributed_checkpoint, flattened_groups, traced_step
 from .from_model import Request
 from .lr_ratio import LearningRateRatio
 from .report import Report, describe_group
@@ -43,7 +43,6 @@ logger = logging.getLogger("muon_adamw")
 _DEFAULT_LR: float = dict(_core.Options.defaults())["lr"]
 _COPIED = ("on_nonfinite", "track_updates", "keep_execution_options", "_is_built", "_just_loaded")
 _PARTS = ("_pipeline", "_request", "_distributed", "_tensor_rates", "_lr_ratio", "_model_watch")
-_instances: weakref.WeakSet[MuonAdamW] = weakref.WeakSet()
 
 
 def _explain_idle_start(groups: list[_groups.Group], idle_steps: int) -> None:
@@ -113,7 +112,7 @@ class MuonAdamW(torch.optim.Optimizer):
         self._is_built = True
         MuonAdamW._add_groups(self, list(params))
         self._require_parameters()
-        _instances.add(self)
+        traced_step.instances.add(self)
 
     def _require_parameters(self) -> None:
         if not any(group["params"] for group in self.param_groups):
@@ -157,11 +156,12 @@ class MuonAdamW(torch.optim.Optimizer):
         return optimizer
 
     def __getstate__(self) -> dict[str, Any]:
+        self._pipeline.device_counters.collect()
         return super().__getstate__() | {name: getattr(self, name) for name in _COPIED + _PARTS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _instances.add(self)
+        traced_step.instances.add(self)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -202,6 +202,7 @@ class MuonAdamW(torch.optim.Optimizer):
         Unchanged parameters keep their state, and new groups join the running schedule. What an
         earlier example showed still holds, unless new `example_inputs` are given.
         """
+        self._pipeline.device_counters.collect()
         module, request = as_module(model), copy(self._request)
         request.overrides = request.overrides if overrides is None else copy(overrides)
         routing = reroute(self, module, request, self._tensor_rates, example_inputs)
@@ -227,6 +228,7 @@ class MuonAdamW(torch.optim.Optimizer):
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped because of a non-finite gradient."""
+        self._pipeline.device_counters.report(self.param_groups, self.on_nonfinite)
         return _groups.step_counter(self.param_groups, "skipped_steps")
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -239,6 +241,8 @@ class MuonAdamW(torch.optim.Optimizer):
             except Exception as error:
                 driver.report_failed_closure(self._distributed, self.param_groups, error)
                 raise
+        elif torch.compiler.is_compiling() and traced_step.trace(self):
+            return None
         self._take_step(closure is not None)
         return loss
 
@@ -258,9 +262,12 @@ class MuonAdamW(torch.optim.Optimizer):
     def _before_step(self, groups: list[_groups.Group]) -> None:
         """Refuses a step that would not do what the user set up."""
         self._tensor_rates.separate(groups)
+        self._tensor_rates.synchronize_on_device(groups)
         self._lr_ratio.check(groups)
         is_idle = all(p.grad is None for group in groups for p in group["params"])
         self._model_watch.check(groups, self.overrides, is_idle)
+        if is_idle:
+            self._pipeline.device_counters.collect()
         if is_idle and not _groups.step_counter(groups, "steps_taken"):
             self._idle_steps += 1
             _explain_idle_start(groups, self._idle_steps)
@@ -269,13 +276,13 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def report(self) -> Report:
         """Each group's settings, size, counts and last relative update. It prints as a table."""
-        backends = self._pipeline.backends
+        backends, skipped_steps = self._pipeline.backends, self.skipped_steps
         groups = (
             record
             for index, group in enumerate(self.param_groups)
             for record in describe_group(index, group, self.state, self._pipeline.norms, backends)
         )
-        return Report(tuple(groups), self.skipped_steps, backends.native.cpu.instruction_set)
+        return Report(tuple(groups), skipped_steps, backends.native.cpu.instruction_set)
 
     def adopt_state(
         self, *others: torch.optim.Optimizer, reset_muon: bool = False
@@ -289,6 +296,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Both sides' state, and each group's options and step counters."""
+        self._pipeline.device_counters.collect()
         saved = super().state_dict()
         saved["param_groups"] = list(map(_groups.with_plain_values, saved["param_groups"]))
         if options := compat.distributed_checkpoint_options():
@@ -306,7 +314,7 @@ class MuonAdamW(torch.optim.Optimizer):
         # These two run between the user's hooks. PyTorch itself is given nothing to load, because
         # it would round float32 state to the type of a half-precision parameter.
         def check(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            others = [other.state for other in _instances if other is not self]
+            others = [other.state for other in traced_step.instances if other is not self]
             keep = self.keep_execution_options
             given = flattened_groups.with_live_members(self.param_groups, given)
             loads.append(checkpoint.prepare(self.param_groups, given, self._request, keep, others))
@@ -336,6 +344,7 @@ class MuonAdamW(torch.optim.Optimizer):
         groups[:] = load.groups
         self.state.update(load.state)
         self._just_loaded, self._pipeline.is_incomplete = True, False
+        self._pipeline.device_counters = DeviceCounters()
         self._note_new_groups()
 
     def load_distributed_checkpoint(

@@ -20,6 +20,8 @@ class _Link:
 
     def __init__(self, original: Tensor, copies: list[Tensor]) -> None:
         self.original, self.copies = original, copies
+        self._value = original.detach().clone()
+        """What the original held when the two last agreed."""
         self._seen = self._stamps()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,6 +43,16 @@ class _Link:
                     copy.copy_(self.original)
             else:  # The user's tensor shows the schedule, as it does in PyTorch.
                 self.original.copy_(self.copies[0])
+            self._value.copy_(self.original)
+        self._seen = self._stamps()
+
+    def synchronize_on_device(self) -> None:
+        """The same without the host, which a CUDA graph's replay does not ask."""
+        with torch.inference_mode():
+            is_written = self.original != self._value
+            for copy in self.copies:
+                copy.copy_(self.original.where(is_written, copy))
+            self._value.copy_(self.original.copy_(self.copies[0]))
         self._seen = self._stamps()
 
 
@@ -51,6 +63,11 @@ class TensorLearningRates:
     def synchronize(self) -> None:
         for link in self._links:
             link.synchronize()
+
+    def synchronize_on_device(self, groups: list[Group]) -> None:
+        for link in self._links:
+            if not link.original.is_cpu and all(group.get("capturable") for group in groups):
+                link.synchronize_on_device()
 
     def carry_over(self, before: list[Any], groups: list[Group]) -> None:
         """Loaded groups keep their tensors from `before`, so that writes still reach them."""

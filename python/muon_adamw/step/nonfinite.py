@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -62,6 +62,11 @@ class Scan:
             total += torch.stack(each).to(device).sum(0, dtype=torch.float64)
         return total
 
+    def verdicts(self) -> Iterator[tuple[Bucket, Tensor]]:
+        """For each bucket on a device, whether `read` would find nothing in it."""
+        for bucket, amax in self._others:
+            yield bucket, amax.amax().to(bucket.state_dtype) <= _limit(bucket)
+
     def _read_host(self) -> list[Place]:
         pairs = zip(self._host, self._host_amax, strict=True)
         return [place for bucket, amax in pairs for place in _places(bucket, amax)]
@@ -98,12 +103,16 @@ def skip_step(groups: list[Group], places: Sequence[Place], policy: str) -> None
     if compat.calling_zero_optimizer():
         outcome = "skipped this rank's part of a step, which ZeroRedundancyOptimizer's other ranks "
         outcome += "take if their own gradients are finite"
+    warn_or_raise(groups, outcome, named, policy)
+
+
+def warn_or_raise(groups: list[Group], outcome: str, named: str, policy: str) -> None:
     message = f"MuonAdamW {outcome}: non-finite gradient (NaN, infinite or too large) in {named}"
     advice = "check the data and the loss, or lower the learning rate"
     if policy == "raise":
         raise NonFiniteGradientError(f"{message}; {advice}")
-    if (count := counts["skips_in_a_row"]) >= _core.MOST_SKIPS_IN_A_ROW:
+    if (count := step_counter(groups, "skips_in_a_row")) >= _core.MOST_SKIPS_IN_A_ROW:
         raise NonFiniteGradientError(f"{message}. That is {count} steps in a row; {advice}")
     # With the count in it, Python's filter for repeated warnings lets each one through.
-    message += f" (skip {counts['skipped_steps']} of this run)"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    message += f" (skip {step_counter(groups, 'skipped_steps')} of this run)"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -14,7 +14,7 @@ from .._state import State
 from .._tensors import squared_norm, storage_fault, widened
 from ..backends import Backends, compact
 from ..backends.protocol import Operation
-from . import nonfinite
+from . import capture, nonfinite
 from .ranks import Ranks, Vote
 from .resolve import as_real, resolve
 from .signals import DeferredSignals
@@ -41,6 +41,7 @@ class Pipeline:
         self.norms: dict[tuple[int, str], list[UpdateNorms]] = {}
         """By group index and algorithm, if the last step was measured."""
         self.is_incomplete = False
+        self.device_counters = capture.DeviceCounters()
         self._check_shared_memory = SharedMemoryCheck()
         self._lock = threading.Lock()
 
@@ -67,11 +68,17 @@ class Pipeline:
                     before_step(groups)
                     buckets = list(resolve(groups, state))
                     parts = self._validate(ranks.localize(buckets, signals))
+                    if on_device := capture.decides_on_device(parts, type(ranks) is Ranks):
+                        self.device_counters.prepare(groups, parts)
+                    else:
+                        self.device_counters.release()
                     operations, reserved = self._reserve(parts, ranks, measure)
                     measured = _norms_without_gradient(groups) if measure else []
                     scan = nonfinite.Scan([] if on_nonfinite == "ignore" else parts)
                     signals.defer()
-                vote = ranks.agree(Vote(measure, not buckets), scan, signals)
+                vote = Vote(measure, not buckets)
+                if not on_device:
+                    vote = ranks.agree(vote, scan, signals)
                 if not vote.needs_measuring_again:
                     break
                 measure = True
@@ -82,9 +89,13 @@ class Pipeline:
                 return False
             try:
                 reserved.clear()
+                if on_device:
+                    self.device_counters.decide(parts, scan)
                 for operation in operations:
                     measured += operation.run() or ()
-                _commit(groups, state, buckets)
+                _commit(state, buckets)
+                if not on_device:
+                    _count_step(groups, buckets)
                 if vote.measures:
                     self.norms = {bucket.side: [] for bucket in buckets}
                     for each in ranks.sum_norms(measured):
@@ -114,9 +125,6 @@ class Pipeline:
     ) -> tuple[list[Operation], list[Tensor]]:
         """The operations in order, and memory to free just before they allocate their scratch."""
         operations = ranks.prepare(buckets, self.backends, measure)
-        for backend, own in self.backends.sort([b for b in buckets if b.has_masters]).items():
-            before, after = backend.prepare_masters(own)
-            operations = before + operations + after
         operations += [compact.count_step(bucket) for bucket in buckets if bucket.is_compact]
         sizes = {(host := torch.device("cpu")): 0}
         for _, size, device in operations:
@@ -138,7 +146,7 @@ def _norms_without_gradient(groups: list[Group]) -> list[UpdateNorms]:
     ]
 
 
-def _commit(groups: list[Group], state: dict[Tensor, State], buckets: list[Bucket]) -> None:
+def _commit(state: dict[Tensor, State], buckets: list[Bucket]) -> None:
     for bucket in buckets:
         # Neither native code nor the fused kernel tells autograd.
         torch.autograd.graph.increment_version(bucket.params)
@@ -149,6 +157,9 @@ def _commit(groups: list[Group], state: dict[Tensor, State], buckets: list[Bucke
                 if (entries := state.setdefault(parameter, new)) is not new:
                     entries.clear()
                     entries.update(new)
+
+
+def _count_step(groups: list[Group], buckets: list[Bucket]) -> None:
     active = {bucket.index for bucket in buckets}
     for index, group in enumerate(groups):
         group["steps_taken"] += index in active
