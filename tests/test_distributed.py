@@ -25,7 +25,7 @@ def run_scenarios():
 @functools.cache
 def outcome(world_size):
     try:
-        return run_on_ranks(run_scenarios, world_size=world_size, timeout=120)
+        return run_on_ranks(run_scenarios, world_size=world_size)
     except Exception as error:  # Kept, so that the job is not started again for each scenario.
         return [dict.fromkeys(SCENARIOS[world_size], f"the job failed: {error}")]
 

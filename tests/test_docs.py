@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import muon_adamw
+from muon_adamw.optimizer.keywords import GroupOptions
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -70,6 +71,15 @@ def test_the_reference_pages_first_examples_give_what_they_say():
 def test_the_api_reference_has_every_public_name():
     listed = re.findall(r"^::: muon_adamw\.(\w+)$", read("docs/api.md"), re.MULTILINE)
     assert {"__version__", *listed} == set(muon_adamw.__all__)
+
+
+def test_the_docstring_gives_every_options_default():
+    text = " ".join(muon_adamw.MuonAdamW.__doc__.split())
+    value = r"\(.*?\)|\S+?(?=[.,](?: |$))"
+    defaults = muon_adamw.MuonAdamW([{"params": [torch.ones(1)], "algorithm": "adamw"}]).defaults
+    for name in ("lr", *GroupOptions.__annotations__):
+        stated = re.search(rf" {name}: .*?Default: ({value})", text)[1]
+        assert eval(stated) == defaults.get(f"muon_{name}", defaults.get(name)), name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -36,7 +36,16 @@ class AutoMuonAdamW(MuonAdamW):
     It takes AdamW's arguments, with its defaults, and keeps the groups as they are given. It finds
     the modules that the parameters belong to, and routes them as `route` does. Each matrix's update
     is scaled to about the descent that AdamW would make (`lr_scale="graft_adamw"`), so a learning
-    rate that was tuned for AdamW carries over. See docs/auto.md.
+    rate that was tuned for AdamW carries over. This is the grafting of
+    [Agarwal et al.](https://arxiv.org/abs/2002.11803) For a matrix whose averaged Nesterov momentum
+    is Û, with O = NewtonSchulz(Û) and v the bias-corrected running mean of all its squared
+    gradients, step t is:
+
+        r ← max(√v, RMS(Û))
+        s ← min(0.9·d·‖Û‖² / ((r + eps)·⟨Û, O⟩), √(t·max(rows, columns)))
+        W ← W·(1 − lr·weight_decay) − lr·s·O
+
+    The damping d falls from 1 to ½ where Û is mostly noise. See docs/auto.md.
 
     Half-precision parameters get state that is no larger than AdamW's, and lose no small update.
     See docs/memory.md.
@@ -45,7 +54,12 @@ class AutoMuonAdamW(MuonAdamW):
 
     Args:
         params: Tensors, named tensors or groups. A group that names an `algorithm` keeps it.
-        betas: The first is also Muon's momentum, unless `momentum` is given.
+        lr: The learning rate. Keep the one that you tuned for AdamW.
+        betas: Adam's decay rates. The first is also Muon's momentum, unless `momentum` is given.
+        eps: Added to the denominator of both sides.
+        weight_decay: Decoupled weight decay, on both sides.
+        amsgrad: Use the largest second moment so far on the AdamW side.
+        maximize: Climb instead of descending.
         foreach: Accepted, like `fused`, and without effect.
         model: The module or modules to route within. Without it, the live ones are searched.
         overrides: As for `route`, but only to choose `"muon"`, `"adamw"` or a geometry.

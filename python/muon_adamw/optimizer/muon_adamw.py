@@ -65,16 +65,71 @@ class MuonAdamW(torch.optim.Optimizer):
 
     Most users want `MuonAdamW.from_model(model, lr=...)`, which builds the groups.
 
+    For a Muon weight W with gradient G and momentum M, a step with the default options is:
+
+        M ← momentum·M + G
+        U ← G + momentum·M
+        O ← NewtonSchulz(U), for each independent matrix of U
+        W ← W·(1 − lr·weight_decay) − lr·0.2·√max(rows, columns)·O
+
+    [Muon](https://kellerjordan.github.io/posts/muon/) is by Jordan et al., and that scale by
+    [Liu et al.](https://arxiv.org/abs/2502.16982) The other side is the
+    [AdamW](https://arxiv.org/abs/1711.05101) of Loshchilov and Hutter, as in `torch.optim.AdamW`.
+
+    `lr` and the options from `weight_decay` on are defaults, and any group may have its own.
+
     Args:
         params: Parameter groups. Each says `"algorithm": "muon"` or `"adamw"`.
-        lr: The learning rate of both sides.
+        lr: The learning rate of both sides. Default: 3e-4.
         on_nonfinite: After a NaN or infinite gradient, "skip" the step, "raise", or "ignore" it.
         track_updates: Measure ‖ΔW‖/‖W‖ at every step, for `report()`.
         keep_execution_options: Keep this optimizer's `ns_backend`, `ns_compile` and `ns_batch*`
             when a checkpoint has others.
         process_group: Replicas, as under DDP, that share the Muon work. "auto" finds those of
             Trainer, Accelerate and Lightning. DTensor parameters need none.
-        **options: Defaults for the groups. See docs/options.md.
+
+    Keyword Args:
+        weight_decay: Decoupled weight decay. Default: 0.1.
+        maximize: Climb instead of descending. Default: False.
+        state_dtype: What momentum and Adam's moments are stored in: `torch.bfloat16`, `torch.int8`,
+            or `"auto"` to shrink only those of half-precision parameters. Default: None, which is
+            float32 or wider.
+        master_weights: How a half-precision parameter keeps small updates: True for a float32 copy,
+            `"remainder"` for the 16 bits that bfloat16 lacks, `"stochastic"` for stochastic
+            rounding, or `"auto"`. Default: False, which refuses such parameters.
+        capturable: Never wait for the device, so that a CUDA graph can replay the step.
+            Default: False.
+        momentum: Muon's momentum, or None for `betas[0]`. Default: 0.95.
+        nesterov: If False, U is M. Default: True.
+        lr_scale: The factor on O. `"original"` is √max(1, rows/columns), `"spectral"` is
+            √(rows/columns), `"none"` is 1, and `"graft_adamw"` is that of `AutoMuonAdamW`.
+            Default: "match_rms_adamw", as above.
+        normuon_beta2: Turns on [NorMuon](https://arxiv.org/abs/2510.05491) (Li et al.), which
+            divides each row of O by the root of its running mean square, and restores O's norm.
+            0.95 is usual. Default: None.
+        cautious_decay: Decay only the entries where O and W agree in sign, as in
+            [Chen et al.](https://arxiv.org/abs/2510.12402) Default: False.
+        ns_method: `"halley"` and `"zolotarev"` replace Newton-Schulz with one rational step. See
+            `zeropower_via_newton_schulz`. Default: "quintic".
+        ns_steps: The number of Newton-Schulz steps. Default: 5.
+        ns_coefficients: One (a, b, c), one for each step, or a table's name, such as
+            `"polar_express"` ([Amsel et al.](https://arxiv.org/abs/2505.16932)).
+            Default: "jordan", which is (3.4445, −4.7750, 2.0315).
+        ns_eps: Added to the norm that U is divided by. Default: 1e-7.
+        ns_dtype: The least precision accepted in orthogonalising. Default: torch.bfloat16.
+        ns_backend: `"native"` for the Rust kernels, `"torch"` for PyTorch's operations, or
+            `"plain"` for the definition. Default: "auto", which is native on a CPU, else torch.
+        ns_compile: Compile PyTorch's operations on a GPU. Default: False.
+        ns_batched: If False, work on one parameter at a time. Default: True.
+        ns_batch_size: The most parameters in a batch. Default: None.
+        ns_batch_max_bytes: The most scratch memory. Default: None, which is 1 GiB.
+        muon_shape: Views a parameter as (..., rows, columns): independent matrices. Default: None.
+        muon_split_sizes: Cuts each matrix into independent blocks of rows. Default: None.
+        muon_interleaved: The split sizes repeat down the rows. Default: False.
+        muon_transposed: The weight is stored as (..., inputs, outputs). Default: False.
+        betas: AdamW's decay rates for its two moments. Default: (0.9, 0.95).
+        eps: Added to AdamW's denominator. Default: 1e-8.
+        amsgrad: Use the largest second moment so far on the AdamW side. Default: False.
     """
 
     _idle_steps = 0
