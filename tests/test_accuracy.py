@@ -154,6 +154,11 @@ def test_repeated_rows(route, rows, copies, columns, dtype, steps, coefficients)
     assert_contract(route, matrix, dtype, steps, coefficients)
 
 
+@pytest.mark.parametrize(("side", "steps"), [(41, 6), (60, 7), (137, 8), (137, 9), (100, 11)])
+def test_a_null_direction_that_every_rounding_error_points_into(route, side, steps):
+    assert_contract(route, side * torch.eye(side) - 1, torch.bfloat16, steps)
+
+
 def test_steep_steps_in_a_row(route):
     table = ((3.89, -2.77, 0.51), (4.04, -2.81, 0.5), (0.91, -0.13, 0.0), (2.73, -5.36, 3.41))
     table += ((5.23, -21.92, 25.22), (3.29, -2.37, 0.46), (2.75, -2.93, 0.82))

@@ -29,6 +29,7 @@ def error_of(matrix, method, dtype=torch.bfloat16, exact=None, **options):
 @functools.cache
 def hard_cases(method):
     matrices = [*hard_matrices(17, 300).items(), *hard_matrices(70, 70).items()]
+    matrices += [(f"centring {side}", side * torch.eye(side) - 1) for side in (9, 17, 60)]
     return [(name, matrix, by_svd(matrix, method=method)) for name, matrix in matrices]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import split_float16
 from .reductions import rms
 from .scaling import Q, R, Recipe, Run
 
@@ -72,7 +73,10 @@ def run_recipe(stack: Tensor, recipe: Recipe) -> Iterated:
     for run in recipe.runs:
         if x.dtype != run.dtype:
             x, remainder = _rounded(x, divisor.new_ones(()), 1.0, run.dtype)
-        x, remainder = _run(x, remainder, run), None
+        if recipe.splits_float32 and run.dtype == torch.float32:
+            x = split_float16.take_run(x, run)
+        else:
+            x, remainder = _run(x, remainder, run), None
     return Iterated(x, scale, start, start_rms, size)
 
 

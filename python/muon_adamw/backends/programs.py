@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _core
 from .._tensors import FLOATS
+from . import split_float16
 from .iterations import Iterated, PlainLoop, run_plain, run_recipe
 from .precision import full_precision
 from .rational import Rational, run_rational
@@ -36,7 +37,11 @@ def choose(options: _core.Options, device: torch.device, rows: int, columns: int
         return PlainLoop(FLOATS[options.ns_dtype], margin, options.norm_eps(), tuple(table))
     listed = options.runs(*sorted((rows, columns)), device.type in FAST_FLOAT16_DEVICES)
     runs = tuple((dtypes[name], shift, tuple(products)) for name, _, shift, products in listed)
-    return scaled_recipe(margin, options.norm_eps(), runs)
+    recipe = scaled_recipe(margin, options.norm_eps(), runs)
+    # float32 that only leads up to float16 has bits to spare.
+    leads_up = runs[-1][0] == torch.float16 != runs[0][0]
+    splits = leads_up and split_float16.pays(device, min(rows, columns))
+    return recipe._replace(splits_float32=True) if splits else recipe
 
 
 def working_dtype(program: Program) -> torch.dtype:

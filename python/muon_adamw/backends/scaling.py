@@ -43,6 +43,8 @@ class Recipe(NamedTuple):
     output_scale: float
     least_norm: float
     """A normalised matrix is iterated at this norm or more, and the result scaled back."""
+    splits_float32: bool = False
+    """Whether float32 runs are made of float16 products."""
 
 
 @lru_cache(maxsize=256)

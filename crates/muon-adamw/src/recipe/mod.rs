@@ -11,7 +11,7 @@ mod steps;
 
 pub use self::rational::{Fraction, Rational};
 pub use self::schedule::{Precision, allows_sixteen_bits};
-use self::schedule::{may_join, needs_shift, schedule};
+use self::schedule::{may_join, schedule, takes_shifts};
 use self::steps::{Step, growth};
 use crate::options::{Dtype, Options, Triple};
 
@@ -207,17 +207,19 @@ impl Recipe {
         let mut remaining = steps.len();
         let run = |(own, precision): (&[Step], _)| {
             let mut run = Run::new(own, precision);
+            remaining -= own.len();
             match precision {
                 Precision::Sixteen if arithmetic == Arithmetic::Float16 => {
                     run.multiply_from_the_left()
                 }
-                Precision::Sixteen if needs_shift(&steps, remaining) => run.shift_by_growth(own),
+                Precision::Sixteen if takes_shifts(&steps) && remaining > 0 => {
+                    run.shift_by_growth(own)
+                }
                 Precision::Sixteen => {}
                 _ if has_bits_to_spare => {}
                 // Also in float64, for which a device that has none uses float32.
                 _ => run.leave_out_identity(),
             }
-            remaining -= own.len();
             run
         };
         Self {
@@ -314,10 +316,10 @@ mod tests {
             runs.iter().map(|run| (run.precision, run.shift != 0.0)).collect::<Vec<_>>()
         };
         let (plain, shifted) = ((Sixteen, false), (Sixteen, true));
-        assert_eq!(precisions(7), [plain; 3]);
-        assert_eq!(precisions(8), [shifted, plain, plain, plain]);
-        assert_eq!(precisions(10), [shifted, shifted, shifted, plain, plain]);
-        assert_eq!(precisions(12), [(Float64, true), shifted, shifted, plain, plain, plain]);
+        assert_eq!(precisions(5), [plain; 2]);
+        assert_eq!(precisions(8), [shifted, shifted, shifted, plain]);
+        assert_eq!(precisions(10), [shifted, shifted, shifted, shifted, plain]);
+        assert_eq!(precisions(12), [(Float64, true), shifted, shifted, shifted, plain]);
     }
 
     #[test]

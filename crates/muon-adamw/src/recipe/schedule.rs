@@ -13,10 +13,10 @@ use crate::options::{Dtype, Options};
 const SIXTEEN_BIT_GROWTH: f64 = 500.0;
 /// int16 bears more if it starts from the input, whose equal rows it too rounds alike.
 const INT16_GROWTH_FROM_INPUT: f64 = 6000.0;
-/// A run with a shift leaves little more noise than float32 (see `Run::shift_by_growth`), least of
-/// all if it starts from the input and has at most two steps. Nine default steps make 68,000, and
-/// ten 235,000.
-const SHIFTED_GROWTH: f64 = 70_000.0;
+/// Runs with a shift (`Run::shift_by_growth`) bear far more, the most if they start from the input,
+/// and if the first then has at most two steps. Seven, nine and ten default steps nearly reach these.
+const SHIFTED_GROWTH: f64 = 6000.0;
+const SHIFTED_GROWTH_FROM_OPENING: f64 = 70_000.0;
 const SHIFTED_GROWTH_FROM_INPUT: f64 = 250_000.0;
 /// Bounds on the relative error of float32 for each unit of growth, and of cancellation.
 const FLOAT32_NOISE: f64 = 1e-6;
@@ -79,9 +79,9 @@ fn int16_serves_all(steps: &[Step]) -> bool {
     tail(steps, INT16_GROWTH_FROM_INPUT, INT16_CANCELLATION) == steps.len()
 }
 
-/// Whether a 16-bit run at the start of the `remaining` steps needs a shift.
-pub(super) fn needs_shift(steps: &[Step], remaining: usize) -> bool {
-    growth(&steps[steps.len() - remaining..]) > SIXTEEN_BIT_GROWTH && !int16_serves_all(steps)
+/// Whether the int16 runs before the last take a shift.
+pub(super) fn takes_shifts(steps: &[Step]) -> bool {
+    growth(steps) > SIXTEEN_BIT_GROWTH
 }
 
 /// Whether int16 may take all these steps in one run, given a matrix of high rank.
@@ -160,7 +160,9 @@ pub(super) fn schedule(
             let is_opening = is_first && runs.is_empty() && run.len() <= LONGEST_INT16_OPENING;
             let reach = |most: f64| RUN_GROWTH.min(most / run[0].largest_input);
             let most_growth = match precision {
-                Precision::Sixteen if is_int16 && is_opening && growth(steps) <= SHIFTED_GROWTH => {
+                Precision::Sixteen
+                    if is_int16 && is_opening && growth(steps) <= SHIFTED_GROWTH_FROM_OPENING =>
+                {
                     RUN_GROWTH
                 }
                 Precision::Sixteen => reach(SIXTEEN_BIT_REACH),

@@ -54,8 +54,8 @@ pub(in crate::cpu) struct Int16<'a, 'x> {
     deferred: Option<Formula>,
     /// Whether R's squares hold XXᵀ.
     has_gram: bool,
-    /// Whether X is yet to be multiplied by Q.
-    owes_apply: bool,
+    /// If X is yet to be multiplied by Q, the multiple of I that goes with it.
+    owed_shift: Option<f32>,
 }
 
 fn operand_lines(short: usize, long: usize) -> [usize; 2] {
@@ -93,7 +93,7 @@ impl<'a, 'x> Int16<'a, 'x> {
             packed: [None; 2],
             deferred: None,
             has_gram: false,
-            owes_apply: false,
+            owed_shift: None,
         }
     }
 
@@ -186,9 +186,9 @@ impl<'a, 'x> Int16<'a, 'x> {
     }
 
     fn multiply_x(&mut self, tensors: &mut Option<&mut dyn Tensors>, scale: Option<f64>) {
-        self.owes_apply = false;
+        let shift = self.owed_shift.take().unwrap_or(0.0);
         // The second buffer has the room for strips.
-        let (q, is_wide) = ((self.slots[Q], self.pack_slot(Q, 0)), self.x.is_wide());
+        let (q, is_wide) = ((self.slots[Q], self.pack_slot(Q, 0), shift), self.x.is_wide());
         let (mut windows, mut is_first) = (self.windows().peekable(), true);
         while let Some(window) = windows.next() {
             let next = windows.peek().map(|next| [self.x.strided().span(next), Span::default()]);
@@ -268,7 +268,7 @@ impl<'a, 'x> Int16<'a, 'x> {
     /// R ← s·XXᵀ, with the diagonal inside the squares.
     fn scaled_gram(&mut self, scale: impl FnOnce(f64) -> f64) {
         const ELEMENTS_PER_TASK: usize = 1 << 14;
-        if self.owes_apply {
+        if self.owed_shift.is_some() {
             self.multiply_x(&mut None, None);
         }
         if !self.has_gram {
@@ -361,11 +361,6 @@ impl Engine for Int16<'_, '_> {
 
     fn apply(&mut self, shift: f64) {
         self.flush();
-        if shift != 0.0 {
-            self.packed = [None; 2];
-            // SAFETY: `self` is borrowed exclusively.
-            unsafe { self.slots[Q].add_shift(shift as f32) };
-        }
-        self.owes_apply = true;
+        self.owed_shift = Some(shift as f32);
     }
 }

@@ -12,6 +12,7 @@ mod pack;
 mod padding;
 mod prefetcher;
 mod products;
+mod shift;
 mod strip;
 mod symmetric;
 

@@ -8,7 +8,7 @@ use super::pack::{Packed, Square};
 use super::prefetcher::Prefetcher;
 use super::strip::Strip;
 use super::symmetric::{SQUARE, Symmetric, Terms};
-use super::{KC, Kernel, PANEL, microkernel, with_vector};
+use super::{KC, Kernel, PANEL, microkernel, shift, with_vector};
 use crate::cpu::gemm::triangle;
 use crate::cpu::parallel::{Team, chunk};
 
@@ -147,13 +147,13 @@ impl Products<'_> {
         });
     }
 
-    /// Multiplies a strip by Q: from the left if it `is_wide`, and else from the right.
+    /// Multiplies a strip by Q + `shift`·I: from the left if it `is_wide`, and else from the right.
     ///
     /// # Safety
     /// Both must be packed, and nothing else may be using them.
     pub unsafe fn apply(
         &mut self,
-        (q, packed_q): (Symmetric<'_>, Packed<'_>),
+        (q, packed_q, shift): (Symmetric<'_>, Packed<'_>, f32),
         (strip, packed_strip): (Strip<'_>, Packed<'_>),
         is_wide: bool,
     ) {
@@ -176,7 +176,13 @@ impl Products<'_> {
                             let columns = columns.clone();
                             with_vector!(kernel, v => for column in columns {
                                 let diagonal = q.diagonal_of(if is_wide { row } else { column });
-                                scale(v, strip.squares(row, column..column + 1), diagonal, is_wide);
+                                let square = strip.squares(row, column..column + 1);
+                                if shift == 0.0 {
+                                    scale(v, square, diagonal, is_wide);
+                                } else {
+                                    let (at, factors) = ([row, column], (&*diagonal.cast(), shift));
+                                    shift::begin(v, (square, at), packed_strip, factors, is_wide);
+                                }
                             });
                         }
                         let is_first = row == rows.start;

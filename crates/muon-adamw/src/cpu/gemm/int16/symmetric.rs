@@ -154,21 +154,6 @@ impl<'a> Symmetric<'a> {
         (0..self.panels).map(of_panel).sum()
     }
 
-    /// Adds `shift`·I. The shift takes the diagonal's place, and the diagonal is rounded with the
-    /// rest of its row. The matrix then serves only to multiply X.
-    ///
-    /// # Safety
-    /// Nothing else may touch the matrix.
-    pub(super) unsafe fn add_shift(self, shift: f32) {
-        for panel in 0..self.panels {
-            let (square, diagonal) = (self.square(panel, panel).start, self.diagonal_of(panel));
-            for r in 0..PANEL {
-                // SAFETY: offsets stay within one square and one panel's diagonal.
-                unsafe { *square.add(r * (PANEL + 1)) = diagonal.add(r).replace(shift) };
-            }
-        }
-    }
-
     /// Moves the diagonal out of its squares, and evens out their halves, which were both computed.
     ///
     /// # Safety
