@@ -194,6 +194,8 @@ def _run(
 def _product(
     settings: tensor_cores.Settings, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor:
+    if isinstance(args[-1], torch.dtype):
+        args, kwargs = args[:-1], kwargs | {"out_dtype": args[-1]}
     *addend, left, right = args
     out = args[0] if name.endswith("_") else kwargs.pop("out", None)
     result = tensor_cores.product(settings, left, right, *addend, **kwargs)

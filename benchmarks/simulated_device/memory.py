@@ -61,6 +61,7 @@ def without_driver() -> Iterator[None]:
         with (
             torch.autograd.set_multithreading_enabled(False),
             mock.patch.object(torch.cuda, "_lazy_init", return_value=None),
+            mock.patch.object(torch.cuda, "get_device_capability", return_value=(9, 0)),
             mock.patch.object(Tensor, "__deepcopy__", deep_copy),
         ):
             yield

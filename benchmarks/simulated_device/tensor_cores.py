@@ -31,6 +31,7 @@ def product(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """α·left·right + β·addend, for operands in float32 or in 16 bits."""
     dtype, depth = left.dtype, left.size(-1)
@@ -58,4 +59,6 @@ def product(
     total *= alpha
     if addend is not None and beta:
         total += beta * operand(addend) if is_float16 else beta * addend.float()
+    if out_dtype == torch.float32:
+        return total
     return (operand(total) if is_float16 else total).to(dtype)

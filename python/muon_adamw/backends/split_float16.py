@@ -1,6 +1,6 @@
 """float32 products as three float16 ones, which tensor cores take.
 
-Each operand is the sum of its float16 rounding and the remainder, also in float16. That keeps 22 bits.
+Each operand is split into its float16 rounding and a float16 remainder, which keep 22 bits.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ _SCALE = 128.0  # Stored matrices are at most 180. It keeps most remainders from
 
 
 def pays(device: torch.device, side: int) -> bool:
-    """On NVIDIA's data-centre GPUs, whose tensor cores are eight or more times as fast as float32."""
+    """On NVIDIA's data-centre GPUs. Others have faster float32 beside their tensor cores."""
     if side < SMALLEST_SIDE or device.type != "cuda" or torch.version.hip:
         return False
     major, minor = torch.cuda.get_device_capability(device)
