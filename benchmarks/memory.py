@@ -5,6 +5,7 @@ The 8-bit AdamW of torchao and that of bitsandbytes take part if they are instal
 
 import argparse
 import copy
+import gc
 import io
 import itertools
 import statistics
@@ -65,24 +66,34 @@ def large_model(layers: int, vocabulary: int, device: str) -> nn.Module:
 
 
 def measure_memory(builders: dict[str, Builder], layers: int) -> None:
-    model, host = large_model(layers, 16384, "cpu"), torch.device("cpu")
+    model = large_model(layers, 16384, "cpu")
     count = sum(p.numel() for p in model.parameters())
     print(f"Bytes for each of {count:,} parameters, beyond weights and gradients\n")
     print("| Optimizer | State | Peak of a step | Peak of a load |\n|---|---|---|---|")
     for name, build in builders.items():
-        build(large_model(1, 256, "cpu").parameters()).step()  # Libraries load and compile.
-        optimizer, stepping = build(model.parameters()), PeakMemory(host)
-        with stepping.watching():
-            optimizer.step()
-            optimizer.step()
-        torch.save(optimizer.state_dict(), file := io.BytesIO())
-        state = sum(map(stored_bytes, tensors_in(optimizer.state)))
-        optimizer, loading = build(model.parameters()), PeakMemory(host)
-        file.seek(0)
+        build(model.parameters()).step()  # Libraries load and compile.
+        state, stepping, file = step_and_save(build(model.parameters()))
+        optimizer, loading = build(model.parameters()), fresh_peak()
         with loading.watching():
             optimizer.load_state_dict(torch.load(file, weights_only=False))
-        sizes = (size / count for size in (state, stepping.peak or 0, loading.peak or 0))
+        sizes = (size / count for size in (state, stepping, loading.peak or 0))
+        del optimizer
         print(f"| {name} | {' | '.join(f'{size:.2f}' for size in sizes)} |", flush=True)
+
+
+def fresh_peak() -> PeakMemory:
+    gc.collect()
+    return PeakMemory(torch.device("cpu"))
+
+
+def step_and_save(optimizer: Optimizer) -> tuple[int, int, io.BytesIO]:
+    """The size of the state, the peak of two steps, and a checkpoint."""
+    with (memory := fresh_peak()).watching():
+        optimizer.step()
+        optimizer.step()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    file.seek(0)
+    return sum(map(stored_bytes, tensors_in(optimizer.state))), memory.peak or 0, file
 
 
 def stored_bytes(tensor: torch.Tensor) -> int:

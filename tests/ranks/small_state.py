@@ -49,9 +49,10 @@ def train(model, optimizer, steps):
 
 
 def gathered(model, optimizer):
-    return [
-        {"weight": whole(p)} | {n: whole(t) for n, t in optimizer.state[p].items()} for p in model
-    ]
+    def of(tensor):
+        return whole(tensor.int() if tensor.dtype == torch.int16 else tensor)  # Gloo has no int16.
+
+    return [{"weight": of(p)} | {n: of(t) for n, t in optimizer.state[p].items()} for p in model]
 
 
 def assert_close(found, expected, tolerance):

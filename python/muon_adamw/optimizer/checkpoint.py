@@ -88,7 +88,7 @@ def prepare(
             options = read_options(index, at_rest(part))
             for parameter in part["params"]:
                 if entries := saved_state.get(saved_keys[id(parameter)]):
-                    entries = loaded_state.without_placeholders(entries, theirs)
+                    entries = loaded_state.as_saved(entries, theirs)
                     state[parameter] = loaded_state.to_live(parameter, entries, options, in_use)
     name_groups(merged)
     return Load(merged, state, regrouping)
@@ -173,6 +173,6 @@ def _describe_saved(
 ) -> list[tuple[str | None, dict[str, Sequence[int] | None]]]:
     described = []
     for name, key in zip(_names(group), group["params"], strict=True):
-        entries = loaded_state.without_placeholders(state.get(key, {}), group).items()
+        entries = loaded_state.as_saved(state.get(key, {}), group).items()
         described.append((name, {str(n): loaded_state.usable_shape(n, t) for n, t in entries}))
     return described

@@ -16,6 +16,7 @@ from .._groups import SCALE_KEY, Group, at_rest, positions_in, read_options, sub
 from .._state import empty_scales, is_cut_between_blocks, schema
 from ..distributed.context import is_running
 from ..routing.tree import read_tree
+from .loaded_state import REMAINDER_IN_TRANSIT
 from .flattened_groups import merge
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None
                 key, entries = keys[id(p)], schema(p, part_options)
                 position = positions[id(p)]
                 state[key] = conformed(state.get(key, {}), p, part_options, entries, position)
+                if (remainder := state[key].get(_core.REMAINDER)) is not None:
+                    state[key][_core.REMAINDER] = remainder.view(REMAINDER_IN_TRANSIT)
 
 
 def read(

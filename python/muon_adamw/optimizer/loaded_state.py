@@ -15,6 +15,9 @@ from .._storage import MOMENTS
 from .._tensors import owns_memory, storage_fault
 from ..distributed.resharding import copy_state
 
+REMAINDER_IN_TRANSIT = torch.float16
+"""What `torch.distributed.checkpoint` sees its bits as, since NCCL and Gloo cannot send int16."""
+
 _INTEGER_ENTRIES = {
     _core.REMAINDER: torch.int16,
     _core.ROUNDING_COUNTER: torch.int32,
@@ -48,8 +51,11 @@ def _storage_name(group: Group) -> str:
     return str(group.get("state_dtype")).removeprefix("torch.")
 
 
-def without_placeholders(state: State, saved_group: Group) -> State:
-    """`set_state_dict` can add a checkpoint's entries to the empty ones of another storage."""
+def as_saved(state: State, saved_group: Group) -> State:
+    """The state without what `torch.distributed.checkpoint` has done to it."""
+    if getattr(remainder := state.get(_core.REMAINDER), "dtype", None) == REMAINDER_IN_TRANSIT:
+        state = state | {_core.REMAINDER: remainder.view(torch.int16)}  # type: ignore[union-attr]
+    # `set_state_dict` can add a checkpoint's entries to the empty ones of another storage.
     has_codes = _storage_name(saved_group) in ("int8", "auto")
     pairs = [(name, name + _core.CODES, has_codes) for name in MOMENTS]
     pairs.append((_core.MASTER, _core.REMAINDER, saved_group.get("master_weights") is not True))
