@@ -6,7 +6,17 @@ import traceback
 import pytest
 import torch.distributed as dist
 from processes import run_on_ranks
-from ranks import auto, checkpoints, devices, faults, models, trainers, updates, whole_steps  # noqa: F401
+from ranks import (  # noqa: F401
+    auto,
+    checkpoints,
+    devices,
+    faults,
+    models,
+    small_state,
+    trainers,
+    updates,
+    whole_steps,
+)
 from ranks.common import SCENARIOS
 
 
