@@ -85,7 +85,7 @@ def local_shard(dtensor: Any) -> Tensor:
 
 def local_shards(tensors: list[Any]) -> list[Tensor]:
     """`local_shard` of each DTensor in the list, in less time."""
-    parts = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+    parts: list[Any] = list(map(getattr, tensors, repeat("_local_tensor"), tensors))
     if any(hasattr(kind, "wait") for kind in set(map(type, parts))):
         return [part.wait() if hasattr(part, "wait") else part for part in parts]
     return parts

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from unittest import mock
 
@@ -17,11 +17,21 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from muon_adamw import IncompleteStepError, MuonAdamW, RankMismatchError, route
+from muon_adamw.backends import compiled
+from muon_adamw.distributed.agreement import Agreement
 from muon_adamw.distributed.exchange import Exchange
 
-from .common import assert_same_on_all_ranks, give_noise, on_ranks
+from .common import (
+    EXACT,
+    assert_same_on_all_ranks,
+    assert_to_rounding,
+    give_noise,
+    noise,
+    on_ranks,
+    parameter,
+)
 from .faults import is_last_rank, nothing_changes, started
-from .updates import hybrid
+from .updates import hybrid, sharded_and_replicated
 
 
 def fails_everywhere(params, optimizer, error):
@@ -125,3 +135,31 @@ def a_checkpoint_that_only_one_rank_loads_is_refused():
     give_noise(params, 0)
     with pytest.raises(RankMismatchError, match="at its start on rank 0, but under way or loaded"):
         optimizer.step()
+
+
+@on_ranks(2)
+def all_is_compiled_before_the_ranks_agree():
+    def traced(function, **options):
+        return compile_(function, backend="aot_eager", fullgraph=True, dynamic=False)
+
+    def agree(*arguments):
+        stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+        return agree_(*arguments)
+
+    compile_, agree_ = torch.compile, Agreement.agree
+    options = {"ns_backend": "torch", "ns_steps": 1, "lr_scale": "graft_adamw", **EXACT}
+    for place, settings in sharded_and_replicated():
+        params, twins = ([parameter(noise((6, 8), at), *p) for at in range(2)] for p in (place, ()))
+        for each, more in (params, settings | {"ns_compile": True}), (twins, {}):
+            optimizer = MuonAdamW([{"params": each, "algorithm": "muon"}], **options, **more)
+            give_noise(each, 0)
+            with (
+                mock.patch.object(compiled, "DEVICES", {"cpu"}),
+                mock.patch.object(torch, "compile", traced),
+                mock.patch.object(Agreement, "agree", agree),
+                ExitStack() as stack,
+            ):
+                optimizer.step()
+        for p, twin in zip(params, twins, strict=True):
+            assert_to_rounding(p, twin)
+    assert compiled._warmed_up

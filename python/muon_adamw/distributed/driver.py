@@ -65,6 +65,8 @@ def _meet(context: DistributedContext, groups: list[Group], failure: str | None 
         largest = max((group.size() for group, _ in channels), default=0)
         if not context.guards_closures or largest > _MOST_RANKS_TO_GUARD_CLOSURES:
             return
+    elif any(compat.count_collectives(*channel) is None for channel in channels):
+        raise NotReplicasError("the back end of DDP's process group does not count collectives")
     news, all_came = failure, True
     for group, device in channels:
         outcome = rendezvous(group, device, news)

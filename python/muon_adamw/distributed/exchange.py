@@ -115,7 +115,7 @@ class Exchange:
     def _accumulate(self, blocks: Bucket, slots: list[Slot] | None) -> list[Operation]:
         backend = self._backend(blocks)
         if slots is None or not self._is_offloaded:
-            return [backend.prepare_momentum(blocks, slots and self._views(slots))]
+            return [backend.prepare_momentum(blocks, self._views(slots) if slots else None)]
         staged = self._staged(blocks, slots)
         return [backend.prepare_momentum(blocks, staged), _copy(self._views(slots), staged)]
 

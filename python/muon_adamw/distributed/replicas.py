@@ -57,7 +57,7 @@ class Replicas:
             raise NotReplicasError("the parameters are not under DDP with one process group")
         for wrapper in wrappers:
             _check_averaging(wrapper)
-        return wrappers[0].process_group  # type: ignore[no-any-return]
+        return wrappers[0].process_group
 
     def _search(self, params: set[int]) -> list[DistributedDataParallel]:
         self._wrappers = _wrappers_of(params)
