@@ -9,7 +9,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, PoisonError};
 
 use super::{Backoff, PerThread, lock, wait_while};
@@ -128,7 +128,8 @@ impl<'a> Workers<'a> {
 
     /// Calls `work` with a team, which is the leader alone before and after.
     pub(super) fn lead(&self, team: &mut Mutex<PerThread<usize>>, work: impl FnOnce(Team<'_>)) {
-        work(Team { workers: self, indices: team, max_size: self.queues.len() });
+        let has_grown = &AtomicBool::new(false);
+        work(Team { workers: self, indices: team, has_grown, max_size: self.queues.len() });
         let team = team.get_mut().unwrap_or_else(PoisonError::into_inner);
         if team.len() > 1 {
             self.change_idle(|idle| idle.extend(team.drain(1..).rev()));
@@ -142,6 +143,8 @@ pub(in crate::cpu) struct Team<'a> {
     workers: &'a Workers<'a>,
     /// The leader, and the workers that have joined it for this item.
     indices: &'a Mutex<PerThread<usize>>,
+    /// Spares a lone leader the lock, which would wait for all its stores at every task.
+    has_grown: &'a AtomicBool,
     max_size: usize,
 }
 
@@ -162,6 +165,7 @@ impl Team<'_> {
     pub fn grow(self, tasks: usize) -> usize {
         match self.max_size.min(tasks) {
             ..=1 => 1,
+            _ if !self.has_grown.load(Relaxed) && self.workers.idle_count.load(Relaxed) == 0 => 1,
             wanted => self.grow_to(wanted),
         }
     }
@@ -172,6 +176,7 @@ impl Team<'_> {
             let fair = workers.queues.len().div_ceil(workers.leaders.load(Relaxed).max(1));
             if let more @ 1.. = wanted.min(fair).saturating_sub(team.len()) {
                 workers.change_idle(|idle| team.extend((0..more).map_while(|_| idle.pop())));
+                self.has_grown.store(true, Relaxed);
             }
         }
         wanted.min(team.len())
