@@ -13,10 +13,10 @@
 
 use std::ops::Range;
 
+use super::PANEL;
 use super::arch::{Vector, load, store, unrolled};
 use super::pack::{CORRECTION, HEADER, Line, Packed, SCALE, Square};
 use super::prefetcher::{Prefetcher, Stream};
-use super::{Kernel, PANEL, with_vector};
 use crate::cpu::real::prefetch;
 
 /// What a tile prefetches as it goes.
@@ -42,23 +42,6 @@ struct Operands {
 
 /// A left operand and one of its panels, a right one and some of its panels, and a depth block.
 pub(super) type Panels<'a> = ((Packed<'a>, usize), (Packed<'a>, Range<usize>), usize);
-
-/// [`multiply`], compiled once for each instruction set.
-///
-/// # Safety
-/// As for that.
-#[inline(never)]
-pub(super) unsafe fn run(
-    kernel: Kernel,
-    panels: Panels<'_>,
-    is_first_row: bool,
-    alpha: f32,
-    output: (Square, usize),
-    prefetcher: &mut Prefetcher,
-) {
-    // SAFETY: the caller's promise.
-    with_vector!(kernel, v => unsafe { multiply(v, panels, is_first_row, alpha, output, prefetcher) })
-}
 
 /// Adds α·left·rightᵀ over one depth block to
 /// squares that start at `output` and lie `output_step` apart. Panels that a task has not used yet
@@ -97,10 +80,12 @@ pub(super) unsafe fn multiply<V: Vector>(
         };
         let multiplications = rows * panels * PANEL * 4 * V::QUADS_PER_ROUND * operands.rounds;
         let steps = rows.div_ceil(if takes_three { 4 } else { V::MR }) * operands.rounds;
+        // On eight lanes the loop is bound by dispatch, and the requests cost what they save.
+        let stream = if V::LANES == 16 { prefetcher.due(multiplications, steps) } else { None };
         let idle = &mut Stream::default();
         // SAFETY: the caller's promise.
         unsafe {
-            match prefetcher.due(multiplications, steps) {
+            match stream {
                 Some(stream) => squares::<V, STREAM>(v, operands, stream, rows, panels),
                 None if is_last || is_first_row => {
                     squares::<V, UPCOMING_PANEL>(v, operands, idle, rows, panels)

@@ -3,6 +3,7 @@
 //! Matrices live in float32. Before a product, each operand is cut into *panels* of [`PANEL`] rows
 //! and [`KC`] columns, and each row of a panel is rounded to integers with a scale of its
 //! own (`pack`). Products of panels are exact (`microkernel`), so all instruction sets give the same bits.
+//! `engine` takes a recipe's products, and `products` shares each one among a team.
 
 mod arch;
 mod engine;
@@ -18,7 +19,6 @@ mod symmetric;
 
 pub(in crate::cpu) use engine::{Extras, Int16, Tensors};
 
-use self::arch::Vector;
 use crate::options::choice;
 
 /// The rows of a panel. Workspaces are padded to multiples of it.
@@ -55,7 +55,7 @@ pub(in crate::cpu) enum Kernel {
     Portable(arch::Portable<16>),
 }
 
-/// Evaluates `$body`, compiled for a kernel's instructions, with `$v` as its [`Vector`].
+/// Evaluates `$body`, compiled for a kernel's instructions, with `$v` as its [`arch::Vector`].
 macro_rules! with_vector {
     ($kernel:expr, $v:ident => $body:expr) => {{
         use $crate::cpu::gemm::int16::Kernel;
@@ -97,11 +97,14 @@ impl InstructionSet {
 }
 
 impl Kernel {
+    /// The side, in panels, of the largest patch of output that fits in L2 with its operands.
+    /// CPUs without VNNI have smaller caches.
     fn largest_patch(self) -> usize {
-        fn of<V: Vector>(_: V) -> usize {
-            V::LARGEST_PATCH
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => 8,
+            _ => 16,
         }
-        with_vector!(self, v => of(v))
     }
 }
 

@@ -3,6 +3,7 @@
 //! The diagonal is never rounded. It often dwarfs the rest of its row, and would take its bits.
 //! A product leaves it inside the squares, until [`Symmetric::extract_diagonal`].
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::PANEL;
@@ -160,15 +161,16 @@ impl<'a> Symmetric<'a> {
     /// Nothing else may touch the matrix.
     #[inline(always)]
     pub(super) unsafe fn extract_diagonal<V: Vector>(self, v: V) {
-        let mut mirrored = [0.0; SQUARE];
+        let mut room = MaybeUninit::<[V::Float; SQUARE / 8]>::uninit();
+        let mirrored = room.as_mut_ptr().cast::<f32>();
         for panel in 0..self.panels {
             let (square, diagonal) = (self.square(panel, panel).start, self.diagonal_of(panel));
             // SAFETY: offsets stay within one square and one panel's diagonal.
             unsafe {
-                v.transpose(square, PANEL, mirrored.as_mut_ptr());
+                v.transpose(square, PANEL, mirrored);
                 (0..PANEL).for_each(|r| *diagonal.add(r) = *square.add(r * (PANEL + 1)));
                 for at in (0..SQUARE).step_by(V::LANES) {
-                    let both = v.add(load(square.add(at)), load(mirrored.as_ptr().add(at)));
+                    let both = v.add(load(square.add(at)), load(mirrored.add(at)));
                     store(square.add(at), v.mul(both, load(HALF_OFF_DIAGONAL.as_ptr().add(at))));
                 }
             }

@@ -19,8 +19,6 @@ pub(super) trait Vector: Copy + Send + Sync {
     const WINOGRAD_ROWS: u32 = 0;
     /// How many times four columns the microkernel takes between two branches: 1 or 2.
     const QUADS_PER_ROUND: usize = 1;
-    /// The side, in panels, of the largest patch of output that fits in L2 with its operands.
-    const LARGEST_PATCH: usize = 8;
     type Float: bytemuck::Pod;
     type Int: bytemuck::Pod;
 

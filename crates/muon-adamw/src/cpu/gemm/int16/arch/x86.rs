@@ -110,7 +110,6 @@ instruction_set! {
 instruction_set! {
     AvxVnni, ["avx2", "fma", "avxvnni"],
     const MR: usize = 6;
-    const LARGEST_PATCH: usize = 16;
     eight_lanes!();
     intrinsics! {
         fn dot(sum: __m256i, a: __m256i, b: __m256i) -> __m256i = dot_256(sum, a, b);
@@ -120,7 +119,6 @@ instruction_set! {
 instruction_set! {
     Avx512Vnni, ["avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"],
     const MR: usize = 8;
-    const LARGEST_PATCH: usize = 16;
     // Five rows in eight keep the two multipliers and the two other ports equally busy.
     const WINOGRAD_ROWS: u32 = 0b0101_1011;
     const QUADS_PER_ROUND: usize = 2;
