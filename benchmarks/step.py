@@ -171,7 +171,7 @@ def main() -> None:
     peak, winograd = int16_peak(torch.get_num_threads()) if device.type == "cpu" else (0, 0)
     if peak:
         print(f"int16 peak: {peak / 1e9:.0f} billion operations a second", end=" ")
-        print(f"({winograd / 1e9:.0f} in Winograd's form on AVX2)")
+        print(f"({winograd / 1e9:.0f} with Winograd's inner product)")
     results = {}
     for name, workload in chosen.items():
         results[name] = run(workload, device, arguments.rounds, peak, arguments.methods)

@@ -1,6 +1,6 @@
 //! Prints int16 operations per second on registers alone, for the benchmarks to compare with: those
-//! of the CPU's best multiply-add, then those of Winograd's form on AVX2. Takes a number of threads.
-//! Prints 0 for what the CPU lacks.
+//! of the CPU's best multiply-add, then those of its best use of Winograd's form. Takes a number of
+//! threads. Prints 0 for what the CPU lacks.
 
 use std::time::Instant;
 
@@ -21,11 +21,12 @@ macro_rules! burst {
     }};
 }
 
-fn bursts() -> Vec<fn() -> f64> {
+/// The plain multiply-adds that this CPU has, and then the forms with Winograd's inner product.
+fn bursts() -> [Vec<fn() -> f64>; 2] {
     #[cfg(target_arch = "x86_64")]
     {
         let avx2 = is_x86_feature_detected!("avx2");
-        let all: [(bool, fn() -> f64); 4] = [
+        let plain: [(bool, fn() -> f64); 3] = [
             (is_x86_feature_detected!("avx512vnni"), || {
                 burst!(64, r"vpdpwssd zmm\sum, zmm14, zmm15")
             }),
@@ -35,7 +36,18 @@ fn bursts() -> Vec<fn() -> f64> {
             (avx2, || {
                 burst!(32, "vpmaddwd ymm12, ymm14, ymm15", r"vpaddd ymm\sum, ymm\sum, ymm12")
             }),
-            // Last: Winograd's form, which does the work of two multiply-adds.
+        ];
+        // Winograd's form does the work of two multiply-adds. With VNNI a plain one runs beside it.
+        let winograd: [(bool, fn() -> f64); 2] = [
+            (is_x86_feature_detected!("avx512vnni"), || {
+                burst!(
+                    192,
+                    "vpaddw zmm12, zmm14, zmm15",
+                    "vpaddw zmm13, zmm15, zmm14",
+                    r"vpdpwssd zmm\sum, zmm12, zmm13",
+                    r"vpdpwssd zmm\sum, zmm14, zmm15"
+                )
+            }),
             (avx2, || {
                 burst!(
                     64,
@@ -46,10 +58,12 @@ fn bursts() -> Vec<fn() -> f64> {
                 )
             }),
         ];
-        all.into_iter().filter_map(|(present, burst)| present.then_some(burst)).collect()
+        [&plain[..], &winograd].map(|all| {
+            all.iter().filter_map(|&(present, burst)| present.then_some(burst)).collect()
+        })
     }
     #[cfg(not(target_arch = "x86_64"))]
-    Vec::new()
+    Default::default()
 }
 
 fn main() {
@@ -63,7 +77,6 @@ fn main() {
         operations / start.elapsed().as_secs_f64()
     };
     let best = |bursts: &[fn() -> f64]| bursts.repeat(20).into_iter().map(rate).fold(0.0, f64::max);
-    let all = bursts();
-    let (multiply_adds, winograd) = all.split_at(all.len().saturating_sub(1));
-    println!("{} {}", best(multiply_adds), best(winograd));
+    let [multiply_adds, winograd] = bursts();
+    println!("{} {}", best(&multiply_adds), best(&winograd));
 }
