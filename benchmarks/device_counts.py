@@ -113,7 +113,10 @@ def main() -> None:
         for contender in CONTENDERS:
             figures = _figures(counts := count(model, contender, getattr(torch, arguments.dtype)))
             pairs = zip(figures, peer := peer or figures, strict=True)
-            cells = " | ".join(f"{own:.4g} ({own / theirs:.2f}×)" for own, theirs in pairs)
+            cells = " | ".join(
+                f"{own:,.{1 * isinstance(own, float)}f} ({own / theirs:.2f}×)"
+                for own, theirs in pairs
+            )
             print(f"| {model} | {contender} | {cells} | {len(counts.waits)} |", flush=True)
             for name, moved in counts.bytes_by_operation.most_common() * arguments.operations:
                 launches = counts.launches_by_operation[name]

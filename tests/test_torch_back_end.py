@@ -25,7 +25,15 @@ from torch.utils._pytree import tree_leaves
 from muon_adamw import MuonAdamW, _bucket, _tensors, compat
 from muon_adamw import zeropower_via_newton_schulz as zeropower
 from muon_adamw.backends import adamw as adamw_side
-from muon_adamw.backends import compiled, iterations, muon_rules, programs, reductions
+from muon_adamw.backends import (
+    compact,
+    compiled,
+    compiled_adamw,
+    iterations,
+    muon_rules,
+    programs,
+    reductions,
+)
 from muon_adamw.step import nonfinite
 
 
@@ -372,3 +380,21 @@ def test_the_counts_stay_below_those_of_pytorchs_muon(gpu):
     )
     assert ours.launches < 0.35 * peer.launches
     assert ours.bytes_outside_products < 0.92 * peer.bytes_outside_products
+
+
+def test_the_pieces_of_a_compact_adamw_parameter_share_one_graph(graphs, monkeypatch):
+    def run(**more):
+        torch.manual_seed(0)
+        group = adamw(parameter(192, 64, dtype=torch.bfloat16), amsgrad=True, maximize=True)
+        storage = {"master_weights": True, "state_dtype": torch.bfloat16}
+        optimizer = MuonAdamW([group], lr=0.1, ns_backend="torch", **storage, **more)
+        return snapshot(train(optimizer, [0, 1]))[1][0]
+
+    monkeypatch.setattr(compiled, "DEVICES", {"cpu"})
+    monkeypatch.setattr(compiled_adamw, "SMALLEST_COMPILED", 1)
+    monkeypatch.setattr(compact, "_HOST_PIECE", 64 * 64)
+    found, expected = run(ns_compile=True), run()
+    assert len(graphs) == 1
+    assert found["step"] == 2
+    for name in ("master_weight", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
+        assert error(found[name], expected[name]) < 2e-4, name

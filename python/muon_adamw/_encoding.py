@@ -19,7 +19,7 @@ _LARGEST_NAN = 0x7FFF0000
 _STEPS = {torch.int8: 127.0**2, torch.uint8: 255.0**4}
 
 
-def noise(counters: Tensor, shape: torch.Size, first_row: int = 0) -> Tensor:
+def noise(counters: Tensor, shape: torch.Size, first_row: int | Tensor = 0) -> Tensor:
     """Sixteen random bits for each element of a stack, from each parameter's counter.
 
     It is tabulation hashing (Zobrist; Carter and Wegman): the XOR of a hash of the row and one of
@@ -27,7 +27,7 @@ def noise(counters: Tensor, shape: torch.Size, first_row: int = 0) -> Tensor:
     """
     rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
     keys = torch.arange(-columns, rows, dtype=torch.int32, device=counters.device)
-    if first_row:
+    if isinstance(first_row, Tensor) or first_row:
         keys[columns:] += first_row % (1 << 30)
     keys = torch.add(keys * 0x2C1B3C6D, counters[:, None], alpha=0x297A2D39)
     for multiplier in (0x7FEB352D, 0x46CA68B5):

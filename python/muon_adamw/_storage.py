@@ -22,7 +22,7 @@ def moment_of(state: Mapping[str, Tensor], name: str) -> Tensor | None:
     return state.get(name, state.get(name + _core.CODES))
 
 
-def noise(states: States, shape: torch.Size, first_row: int = 0) -> Tensor | None:
+def noise(states: States, shape: torch.Size, first_row: int | Tensor = 0) -> Tensor | None:
     """What all random rounding of these parameters draws on in this step, if there is any."""
     if _core.ROUNDING_COUNTER not in states[0]:
         return None

@@ -93,7 +93,11 @@ def load(params: list[Tensor], states: list[State], parts: tuple[Part, ...] = BO
 
 
 def store(
-    params: list[Tensor], states: list[State], floats: Floats, first_row: int, skip: Tensor | None
+    params: list[Tensor],
+    states: list[State],
+    floats: Floats,
+    first_row: int | Tensor,
+    skip: Tensor | None,
 ) -> None:
     has_masters = any(name in states[0] for name in _storage.MASTERS)
     is_random = floats.moments or (floats.weights is not None and not has_masters)
@@ -114,17 +118,17 @@ def elementwise(
 
     The rule also gets the same piece of the `operands`, of which each parameter has one.
     """
-    pieces = list(_pieces(bucket, operands))
+    listed = list(pieces(bucket, operands))
 
     def run() -> list[UpdateNorms]:
         norms: list[UpdateNorms] = []
-        for piece, own_operands in pieces:
+        for piece, own_operands in listed:
             with decoded(piece, parts) as twin:
                 norms += rule(twin, own_operands) or ()
             del twin  # Its stacks make room for the next ones.
         return norms
 
-    sizes = (len(piece.params) * _piece_bytes(piece, piece.params[0].shape) for piece, _ in pieces)
+    sizes = (len(piece.params) * piece_bytes(piece, piece.params[0].shape) for piece, _ in listed)
     return Operation(run, max(sizes), bucket.device)
 
 
@@ -143,13 +147,13 @@ def count_step(bucket: Bucket) -> Operation:
     return Operation(run)
 
 
-def _pieces(
+def pieces(
     bucket: Bucket, operands: Sequence[Tensor] | None
 ) -> Iterator[tuple[Bucket, list[Tensor]]]:
     """Stacks of small parameters, and rows of large ones."""
     most = _HOST_PIECE if bucket.on_host else _DEVICE_PIECE
     if budget := bucket.options.ns_batch_max_bytes:
-        most = min(most, budget // _piece_bytes(bucket, torch.Size([1])))
+        most = min(most, budget // piece_bytes(bucket, torch.Size([1])))
     alike: dict[tuple[torch.Size, int], list[int]] = defaultdict(list)
     for at, parameter in enumerate(bucket.params):
         alike[parameter.shape, bucket.offsets[at] if bucket.offsets else 0].append(at)
@@ -184,7 +188,7 @@ def rows_of(single: Bucket, rows: slice) -> Bucket:
     )
 
 
-def _piece_bytes(bucket: Bucket, shape: torch.Size) -> int:
+def piece_bytes(bucket: Bucket, shape: torch.Size) -> int:
     return scratch_bytes(bucket, shape, _RULE_BYTES * shape.numel())
 
 

@@ -1,4 +1,4 @@
-"""Runs the formulas of `muon_rules` as one Inductor graph for each kind of batch."""
+"""Runs a step's formulas as one Inductor graph for each kind of batch."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import _core, compat
+from .._bucket import Bucket
 from .._tensors import widened
-from . import programs
+from . import compact, programs
 from .elementwise import Rates
-from .muon_rules import Rule
 
 DEVICES = {"cuda"}
 
@@ -24,11 +24,17 @@ def is_asked(options: _core.Options, device: torch.device) -> bool:
     return bool(options.ns_compile) and device.type in DEVICES
 
 
+def first_row(bucket: Bucket) -> Tensor:
+    """As a tensor, so that the pieces of a parameter share a graph."""
+    row = compact.first_row(bucket) % (1 << 30)
+    return torch.full((), row, dtype=torch.int32, device=bucket.device)
+
+
 def zeros_like(tree: Tree) -> Tree:
     return compat.tree_map_only(Tensor, _zeros_with_strides, tree)  # type: ignore[no-any-return]
 
 
-def call(function: Callable[..., Result], rule: Rule, rates: Rates, *arguments: Any) -> Result:
+def call(function: Callable[..., Result], rule: Hashable, rates: Rates, *arguments: Any) -> Result:
     """Takes the rates as tensors, so that a schedule causes no further compilation."""
     arguments = compat.tree_map_only(Tensor, Tensor.detach, arguments)
     like = compat.tree_leaves(arguments)[0]
@@ -40,11 +46,10 @@ def call(function: Callable[..., Result], rule: Rule, rates: Rates, *arguments: 
     return graph(rule, Rates(lr, momentum, decay, rates.skip), *arguments)
 
 
-def warm_up(function: Callable[..., Any], rule: Rule, rates: Rates, *arguments: Any) -> None:
+def warm_up(function: Callable[..., Any], rule: Hashable, rates: Rates, *arguments: Any) -> None:
     """Compiles now, on tensors of its own, so that a failure leaves the step untaken."""
     if (key := (function, _key(rule, rates, arguments))) not in _warmed_up:
-        with rule.precision(compat.tree_leaves(arguments)[0].device):
-            call(function, rule, rates, *zeros_like(arguments))
+        call(function, rule, rates, *zeros_like(arguments))
         _warmed_up.add(key)
 
 
@@ -54,7 +59,7 @@ def _zeros_with_strides(tensor: Tensor) -> Tensor:
     return tensor.new_zeros(span).as_strided(*layout)
 
 
-def _key(rule: Rule, rates: Rates, arguments: Any) -> Hashable:
+def _key(rule: Hashable, rates: Rates, arguments: Any) -> Hashable:
     leaves = compat.tree_leaves(arguments)
     layouts = (programs.signature(each) if isinstance(each, Tensor) else each for each in leaves)
     return rule, rates.skip is None, *layouts

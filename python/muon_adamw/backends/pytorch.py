@@ -9,14 +9,10 @@ from torch import Tensor
 from .. import _core, compat
 from .._bucket import Bucket, UpdateNorms
 from .._state import State
-from . import adamw, batches, compact, compiled, elementwise, muon_rules
+from . import batches, compact, compiled, compiled_adamw, elementwise, muon_rules
 from .elementwise import Rates
 from .muon_rules import Rule
 from .protocol import Operation
-
-SHAPING_OPTIONS = [
-    n for n, _ in _core.Options.defaults() if n.startswith(("ns_", "muon_", "lr_scale"))
-]
 
 
 class TorchBackend:
@@ -32,7 +28,8 @@ class TorchBackend:
             if bucket.algorithm == "muon"
             for batch in batches.cut(bucket, compiled.is_asked(bucket.options, bucket.device))
         ]
-        return muon + [adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon"]
+        others = (compiled_adamw.prepare(b, measure) for b in buckets if b.algorithm != "muon")
+        return muon + [operation for each in others for operation in each]
 
     def prepare_momentum(self, blocks: Bucket, directions: list[Tensor] | None) -> Operation:
         if blocks.is_compact:
@@ -48,7 +45,8 @@ class TorchBackend:
         arguments = rule, Rates(0.0, options.momentum, 0.0, None), directions, updates, states
         function: Callable[..., None] = muon_rules.orthogonalize_
         if compiled.is_asked(options, device):
-            compiled.warm_up(function, *arguments)
+            with rule.precision(device):
+                compiled.warm_up(function, *arguments)
             function = partial(compiled.call, function)
 
         def run() -> None:
@@ -82,18 +80,22 @@ def _prepare_batch(batch: batches.Batch, measure: bool) -> Operation:
     bucket, rule, rates = batch.bucket, batch.rule, _rates(batch.bucket)
     states = [{name: state[name] for name in bucket.state_names} for state in bucket.states]
     columns: list[list[Any]] = [bucket.params, bucket.grads, states]
-    rest, padding = (compact.first_row(bucket), measure), batch.size - len(states)
-    if is_compiled := compiled.is_asked(bucket.options, bucket.device):
-        padded = (each + each[:1] * padding for each in columns)
-        compiled.warm_up(_step_each_decoded, rule, rates, *padded, *rest)
+    if compiled.is_asked(bucket.options, bucket.device):
+        rest, padding = (compiled.first_row(bucket), measure), batch.size - len(states)
+        with rule.precision(bucket.device):
+            padded = (each + each[:1] * padding for each in columns)
+            compiled.warm_up(_step_each_decoded, rule, rates, *padded, *rest)
+
+        def step() -> tuple[Tensor, Tensor] | None:
+            padded = (each + compiled.zeros_like(each[:1] * padding) for each in columns)
+            return compiled.call(_step_each_decoded, rule, rates, *padded, *rest)
+    else:
+        arguments = bucket.params, bucket.grads, states, compact.first_row(bucket), measure
+        step = partial(_step_decoded, rule, rates, *arguments)
 
     def run() -> list[UpdateNorms]:
         with rule.precision(bucket.device):
-            if is_compiled:
-                padded = (each + compiled.zeros_like(each[:1] * padding) for each in columns)
-                norms = compiled.call(_step_each_decoded, rule, rates, *padded, *rest)
-            else:
-                norms = _step_decoded(rule, rates, bucket.params, bucket.grads, states, *rest)
+            norms = step()
         return [bucket.norms(*norms)] if norms else []
 
     return Operation(run, batch.scratch_bytes, bucket.device)
@@ -120,7 +122,7 @@ def _step_each_decoded(
     params: list[Tensor],
     grads: list[Tensor],
     states: list[State],
-    first_row: int,
+    first_row: Tensor,
     measure: bool,
 ) -> tuple[Tensor, Tensor] | None:
     """Decodes each parameter alone, because the compiler fuses nothing across a stack."""
