@@ -309,7 +309,7 @@ mod tests {
 
     #[test]
     fn only_the_early_steps_of_a_long_iteration_leave_sixteen_bits() {
-        use Precision::{Float64, Sixteen};
+        use Precision::{Float32, Float64, Sixteen};
         let precisions = |ns_steps| {
             let options = Options { ns_steps, ..Options::default() };
             let runs = Recipe::new(&options, Arithmetic::Int16, 256, 1024).runs;
@@ -319,7 +319,10 @@ mod tests {
         assert_eq!(precisions(5), [plain; 2]);
         assert_eq!(precisions(8), [shifted, shifted, shifted, plain]);
         assert_eq!(precisions(10), [shifted, shifted, shifted, shifted, plain]);
-        assert_eq!(precisions(12), [(Float64, true), shifted, shifted, shifted, plain]);
+        assert_eq!(
+            precisions(12),
+            [(Float64, true), (Float32, true), shifted, shifted, shifted, plain]
+        );
     }
 
     #[test]
