@@ -13,3 +13,7 @@ import pytest
 def _freeze_heap():
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton's bindings would report leaks at exit.

@@ -216,6 +216,7 @@ class MuonAdamW(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._traced_groups = vars(self)["param_groups"]
         traced_step.instances.add(self)
 
     @property
@@ -229,7 +230,8 @@ class MuonAdamW(torch.optim.Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        vars(self)["param_groups"] = groups
+        # Under its first name, the Dynamo of PyTorch 2.10 would read it through the property.
+        vars(self)["param_groups"] = self._traced_groups = groups
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group, or refuses it and changes nothing."""
@@ -296,7 +298,7 @@ class MuonAdamW(torch.optim.Optimizer):
             except Exception as error:
                 driver.report_failed_closure(self._distributed, self.param_groups, error)
                 raise
-        elif torch.compiler.is_compiling() and traced_step.trace(self):
+        elif torch.compiler.is_compiling() and traced_step.trace(self, self._traced_groups):
             return None
         self._take_step(closure is not None)
         return loss

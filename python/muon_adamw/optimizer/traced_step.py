@@ -26,9 +26,8 @@ _library.define(
 )
 
 
-def trace(optimizer: torch.optim.Optimizer) -> bool:
+def trace(optimizer: torch.optim.Optimizer, groups: list[Group]) -> bool:
     """Adds the step to the graph being compiled, if it is capturable. Returns whether it is."""
-    groups: list[Group] = optimizer.__dict__["param_groups"]
     params = [p for group in groups for p in group["params"]]
     positions = [at for at, p in enumerate(params) if p.grad is not None]
     active = [params[at] for at in positions]
