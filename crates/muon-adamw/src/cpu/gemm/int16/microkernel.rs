@@ -6,9 +6,9 @@
 //!     output[r][c] += sum[r][c] · (left.scale[r] · right.scale[c] · alpha)            (f32)
 //! ```
 //!
-//! Most CPUs have fewer ports for multiplications than for additions. Winograd's inner product (1968)
-//! halves them: a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁, where the last two terms belong to
-//! one row each and are summed when it is packed. Integers wrap, so the result is still exact.
+//! Many CPUs have fewer ports for multiplications than for additions. Winograd's inner product
+//! (1968) halves them: a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) − a₀a₁ − b₀b₁, where the last two terms
+//! belong to one row each and are summed when it is packed. Integers wrap, so it is still exact.
 //! Some rows of a tile can take that form and the rest the plain one, which keeps every port busy.
 
 use std::ops::Range;
@@ -124,7 +124,8 @@ unsafe fn squares<V: Vector, const FETCH: Fetch>(
 }
 
 #[inline(always)]
-#[allow(clippy::needless_range_loop, unconditional_panic)] // The loops are unrolled into registers by index.
+// The loops are unrolled into registers by index.
+#[allow(clippy::needless_range_loop, unconditional_panic)]
 unsafe fn tiles<
     V: Vector,
     const MR: usize,

@@ -239,7 +239,9 @@ impl Engine for Int16<'_, '_> {
     fn has_parallel_rows(&self) -> bool {
         let r = self.slots[R];
         // SAFETY: no task is running.
-        with_vector!(self.products.kernel, v => unsafe { r.has_correlation_above(v, Shortcut::PARALLEL) })
+        with_vector!(self.products.kernel, v => unsafe {
+            r.has_correlation_above(v, Shortcut::PARALLEL)
+        })
     }
 
     fn keep_gram(&mut self) -> bool {
