@@ -7,7 +7,9 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::Optimizer;
 use model::{BACKENDS, Model, SHAPES, distance, noise, values};
 use muon_adamw::Update;
-use muon_adamw::options::{Algorithm, Backend, Coefficients, Dtype, LrScale, Method};
+use muon_adamw::options::{
+    Algorithm, Backend, Coefficients, CompactMaster, Dtype, LrScale, Method, StateDtype,
+};
 use muon_adamw_candle::{Config, MuonAdamW, Options, Outcome, Override, Role};
 
 #[test]
@@ -215,5 +217,39 @@ fn roles_are_declared_and_audited() -> Result<()> {
         let adamw_lr = optimizer.groups().last().unwrap().options.lr;
         assert_eq!((optimizer.learning_rate(), adamw_lr), (lr, lr / 4.0));
     }
+    Ok(())
+}
+
+#[test]
+fn compact_storage_runs_natively_and_its_checkpoint_loads_where_it_is_refused() -> Result<()> {
+    let shapes = SHAPES.map(|(name, shape)| match name {
+        "embed" | "hidden.1" => (name, &[64, 80][..]),
+        _ => (name, shape),
+    });
+    let (state_dtype, compact_master) = (Some(StateDtype::Int8), Some(CompactMaster::Remainder));
+    let wide = Options { ns_dtype: Dtype::Float32, ..Options::default() };
+    let compact = Options { state_dtype, compact_master, ..wide.clone() };
+    let [model, twin] = [Model::new(&shapes, DType::BF16)?, Model::new(&shapes, DType::BF16)?];
+    let refusal = model.optimizer(Backend::Torch, &compact).unwrap_err().to_string();
+    assert!(refusal.contains("leave both None"), "{refusal}");
+
+    let mut native = model.optimizer(Backend::Native, &compact)?;
+    model.train(&mut native, 0..2)?;
+    assert!(native.report().groups.iter().any(|group| group.state_dtype == Some(Dtype::Int8)));
+    let folder = tempfile::tempdir()?;
+    native.save(folder.path().join("optimizer"))?;
+
+    let settings = muon_adamw::Config { keep_execution_options: true, ..Default::default() };
+    let config = twin.config(Backend::Torch, &wide).settings(settings);
+    let mut operations = MuonAdamW::new(twin.vars.clone(), config)?;
+    operations.load(folder.path().join("optimizer"))?;
+    twin.vars.iter().zip(&model.vars).try_for_each(|(to, from)| match from.elem_count() {
+        0 => Ok(()),
+        _ => to.set(from),
+    })?;
+    let before = model.values();
+    model.train(&mut native, 2..3)?;
+    twin.train(&mut operations, 2..3)?;
+    assert!(distance(&twin.values(), &model.values()) < 0.1 * distance(&before, &model.values()));
     Ok(())
 }

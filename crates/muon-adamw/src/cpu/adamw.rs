@@ -54,7 +54,7 @@ pub(super) fn step<'a>(
                         [gradient],
                         [&mut *weight, first, second],
                         #[inline(always)]
-                        |[g], [w, m, v]| descend(factors, g, w, m, v, None),
+                        move |[g], [w, m, v]| descend(factors, g, w, m, v, None),
                     )
                 };
                 for_each_measured(

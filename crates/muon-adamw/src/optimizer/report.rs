@@ -7,11 +7,11 @@ use std::iter::zip;
 use itertools::{Itertools, chain};
 
 use super::backend::StepBackend;
-use super::{Group, MuonAdamW};
+use super::{Group, MuonAdamW, Parameter};
 use crate::cpu::{InstructionSet, UpdateNorms};
 use crate::geometry::numel;
 use crate::options::{Algorithm, Dtype};
-use crate::state::Placement;
+use crate::state;
 
 /// One group of a [`Report`].
 #[derive(Clone, Debug, PartialEq)]
@@ -27,8 +27,10 @@ pub struct GroupReport {
     pub weight_decay: f64,
     /// The number of elements in its parameters.
     pub numel: usize,
-    /// The widest type of its momentum or moments, or `None` if it has no parameter.
+    /// The type of the momentum or the first moment of its largest parameter, or `None` if it has no parameter.
     pub state_dtype: Option<Dtype>,
+    /// The size of its state, once all of its parameters have had a gradient.
+    pub state_bytes: usize,
     /// Steps in which it was updated.
     pub steps: usize,
     /// What updates it.
@@ -66,6 +68,7 @@ impl<B: StepBackend> MuonAdamW<B> {
                 .map(|it| numel(&it.shape))
                 .fold(0, usize::saturating_add),
             state_dtype: state_dtype(group),
+            state_bytes: state_bytes(group),
             steps: counters.steps,
             backend: B::NAME,
             nonfinite: counters.nonfinite,
@@ -80,9 +83,14 @@ impl<B: StepBackend> MuonAdamW<B> {
 }
 
 fn state_dtype(Group { parameters, options, .. }: &Group) -> Option<Dtype> {
-    let entries = parameters.iter().flat_map(|each| each.schema(options).unwrap_or_default());
-    let moments = entries.filter(|it| it.essential && it.sharding == Placement::LikeParameter);
-    moments.map(|entry| entry.dtype).max()
+    let moments =
+        |it: &Parameter| (numel(&it.shape), state::moment_dtype(options, &it.shape, it.dtype));
+    parameters.iter().map(moments).max().map(|(_, dtype)| dtype)
+}
+
+fn state_bytes(Group { parameters, options, .. }: &Group) -> usize {
+    let bytes = |it: &Parameter| state::bytes(options, &it.shape, it.dtype).unwrap_or(0);
+    parameters.iter().map(bytes).fold(0, usize::saturating_add)
 }
 
 fn ratio(UpdateNorms { change_squared, weight_squared }: UpdateNorms) -> f64 {

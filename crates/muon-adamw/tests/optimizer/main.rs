@@ -9,3 +9,4 @@ mod properties;
 mod reference;
 mod refusals;
 mod steps;
+mod storage;

@@ -19,7 +19,7 @@ pub(in crate::cpu) fn for_each_tile<A: Element, B: Element, const R: usize, cons
     team: Team<'_>,
     inputs: [&Strided<'_>; R],
     outputs: [&mut StridedMut<'_>; W],
-    kernel: impl Fn([&[A]; R], [&mut [B]; W]) + Sync,
+    kernel: impl Fn([&[A]; R], [&mut [B]; W]) + Sync + Copy,
 ) -> Option<Window> {
     if [A::DTYPE, B::DTYPE] != [Dtype::Float32; 2] {
         return None;
@@ -38,6 +38,8 @@ pub(in crate::cpu) fn for_each_tile<A: Element, B: Element, const R: usize, cons
         vectorized(
             #[inline(always)]
             || {
+                // The originals lie on the leader's stack, beside memory that it keeps writing.
+                let (inputs, outputs, kernel) = (inputs, outputs, kernel);
                 let (mut read, mut written) = ([[0.0; TILE]; R], [[0.0; TILE]; W]);
                 for at in chunk(task, each, tiles) {
                     let tiles = read.iter_mut().chain(&mut written);
