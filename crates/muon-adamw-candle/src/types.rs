@@ -52,9 +52,23 @@ pub(crate) fn upload(Buffer { shape, values }: Buffer, device: &Device) -> Resul
     }
 }
 
+/// The sum of all elements. candle gives each sum to one block of a GPU, so rows are summed first.
+pub(crate) fn sum_in_stages(tensor: &Tensor) -> Result<Tensor> {
+    const ROW: usize = 4096;
+    let (flat, rows) = (tensor.flatten_all()?, tensor.elem_count() / ROW);
+    if rows < 2 {
+        return flat.sum_all();
+    }
+    let sum = flat.narrow(0, 0, rows * ROW)?.reshape((rows, ROW))?.sum(1)?.sum_all()?;
+    match tensor.elem_count() % ROW {
+        0 => Ok(sum),
+        rest => sum + flat.narrow(0, rows * ROW, rest)?.sum_all()?,
+    }
+}
+
 /// Σx², which waits for the device.
 pub(crate) fn squared_norm(tensor: &Tensor) -> Result<f64> {
     let wide = if tensor.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-    let sum = tensor.detach().to_dtype(wide)?.sqr()?.sum_all()?;
+    let sum = sum_in_stages(&tensor.detach().to_dtype(wide)?.sqr()?)?;
     sum.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.to_scalar()
 }

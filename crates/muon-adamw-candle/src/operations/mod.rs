@@ -8,6 +8,7 @@ mod batch;
 mod graft;
 mod iteration;
 mod muon;
+mod nonfinite;
 #[cfg(test)]
 mod tests;
 
@@ -23,7 +24,7 @@ use muon_adamw::state::STEP;
 use muon_adamw::{Buffer, Error, Result};
 
 use self::batch::Output;
-use crate::types::{self, candle_dtype};
+use crate::types;
 
 /// Holds the device of each variable, by its index in the optimizer.
 #[derive(Debug)]
@@ -40,7 +41,7 @@ impl StepBackend for Operations {
     type Input<'a> = (&'a Var, Tensor);
 
     fn validate(&self, jobs: &[Job<'_, '_>]) -> Result<Vec<usize>> {
-        find_nonfinite(jobs).map_err(nothing_changed)
+        nonfinite::find(jobs).map_err(nothing_changed)
     }
 
     fn prepare(&mut self, jobs: &mut [Job<'_, '_>], measure: bool) -> Result<impl PreparedStep> {
@@ -97,24 +98,4 @@ impl PreparedStep for Prepared<'_, '_, '_> {
 
 fn nothing_changed(error: candle_core::Error) -> Error {
     Error::Device(error.to_string())
-}
-
-fn find_nonfinite(jobs: &[Job<'_, '_>]) -> candle_core::Result<Vec<usize>> {
-    // All checks are launched before the first is read, so that the device is waited for once.
-    let mut checks = Vec::new();
-    for (position, Job { input: (_, gradient), parameter, gradient_limit, .. }) in
-        jobs.iter().enumerate()
-    {
-        if let Some(limit) = gradient_limit.filter(|_| gradient.elem_count() > 0) {
-            let gradient = gradient.to_dtype(candle_dtype(parameter.dtype.widened()))?;
-            // candle's maximum passes over a NaN, but a comparison does not.
-            let fits = gradient.abs()?.le(limit)?.to_dtype(DType::F32)?;
-            checks.push((position, fits.flatten_all()?.min(0)?));
-        }
-    }
-    let mut nonfinite = Vec::new();
-    for (position, fits) in checks {
-        nonfinite.extend((fits.to_scalar::<f32>()? == 0.0).then_some(position));
-    }
-    Ok(nonfinite)
 }
