@@ -117,7 +117,7 @@ def _sgd(
         momenta,
         weight_decay=float(decay),
         momentum=float(momentum),
-        lr=lr,  # type: ignore[arg-type]
+        lr=lr,
         dampening=0.0,
         nesterov=False,
         maximize=False,

@@ -66,7 +66,7 @@ def rule_for(options: _core.Options, shape: Sequence[int], device: torch.device)
     is_symmetric = options.normuon_beta2 is None and options.ns_backend != "plain"
     if transposed and is_symmetric and len(blocks) == 1 and view == (1, 1, *reversed(shape)):
         # Only the scale tells a lone matrix from its transpose.
-        transposed, view, blocks = False, (1, 1, *shape), [(0, shape[0], blocks[0][2])]
+        transposed, view, blocks = False, (1, 1, shape[0], shape[1]), [(0, shape[0], blocks[0][2])]
     _, repeats, _, columns = view
     parts = tuple(
         Part(start, size, scale, programs.choose(options, device, repeats * size, columns))

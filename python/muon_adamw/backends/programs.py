@@ -35,7 +35,8 @@ def choose(options: _core.Options, device: torch.device, rows: int, columns: int
     margin, table = options.coefficient_table()
     if options.ns_backend == "plain":
         return PlainLoop(FLOATS[options.ns_dtype], margin, options.norm_eps(), tuple(table))
-    listed = options.runs(*sorted((rows, columns)), device.type in FAST_FLOAT16_DEVICES)
+    short, long = sorted((rows, columns))
+    listed = options.runs(short, long, device.type in FAST_FLOAT16_DEVICES)
     runs = tuple((dtypes[name], shift, tuple(products)) for name, _, shift, products in listed)
     recipe = scaled_recipe(margin, options.norm_eps(), runs)
     # float32 that only leads up to float16 has bits to spare.

@@ -23,8 +23,8 @@ def rms(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     amax = torch.linalg.vector_norm(matrices, math.inf, dim=(1, 2), keepdim=True).to(dtype)
     amax.clamp_min_(torch.finfo(dtype).tiny)
     rows = torch.linalg.vector_norm(matrices / amax, dim=2, keepdim=True)  # Short sums lose less.
-    norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return norms.div_(root).mul_(amax)
+    total: Tensor = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return total.div_(root).mul_(amax)
 
 
 def inner_products(first: Tensor, second: Tensor) -> Tensor:
