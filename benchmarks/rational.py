@@ -30,7 +30,7 @@ def exact_first_update(method: str, gradient: Tensor) -> Tensor:
     if gradient.size(0) > gradient.size(1):
         return exact_first_update(method, gradient.T).T
     x = gradient.double() / gradient.double().norm()
-    return -LR * 0.2 * x.size(1) ** 0.5 * _formula(method, x)
+    return _formula(method, x).mul(-LR * 0.2 * x.size(1) ** 0.5)
 
 
 def builders(method: str) -> dict[str, Builder]:
