@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from functools import partial
 from itertools import permutations
 
 import pytest
@@ -14,7 +15,7 @@ from muon_adamw import AutoMuonAdamW, MuonAdamW, QKLayout, route
 from muon_adamw.qk_clip.rescale import rescale
 from muon_adamw.tools.training.model import ByteGPT
 
-SMALL = [name for name in STORAGES if name != "float32-copy"]
+SMALL = ["float32-stochastic", "bfloat16-copy", "int8-stochastic", "auto"]
 
 
 def reloaded(checkpoint):
@@ -116,11 +117,10 @@ def test_files_and_pickles_are_bit_identical_and_the_generator_is_untouched():
 @pytest.mark.parametrize("way", ["load", "adopt", "options"])
 def test_state_moves_between_any_two_storages(way):
     runs = {name: train(stored(**each), [0, 1]) for name, each in STORAGES.items()}
-    for old, new in permutations(STORAGES, 2):
+    # "int8-remainder" is what "auto" stands for here.
+    for old, new in permutations(sorted(STORAGES.keys() - {"int8-remainder"}), 2):
         source, target = runs[old], stored(**STORAGES[new])
         if way == "load":
-            if new == "auto":
-                continue
             target.load_state_dict(reloaded(source.state_dict()))
             take_weights(target, source)  # The model may be loaded last.
         elif way == "adopt":
@@ -137,11 +137,14 @@ def test_state_moves_between_any_two_storages(way):
             for group in optimizer.param_groups:
                 group["lr"] = 0.0
             train(optimizer, [2])
-        assert layout(target) == layout(runs[new]), (old, new)
+        if (way, new) == ("load", "auto"):  # It rounds nothing that was saved.
+            assert_same(moments(target), moments(twin))
+        else:
+            assert layout(target) == layout(runs[new]), (old, new)
         for found, expected in zip(moments(target), moments(twin), strict=True):
             assert distance(found, expected) < 0.015, (old, new)
         assert_same(params_of(target), params_of(source))
-        if "stochastic" not in new and new != "auto":  # A tie may move by one float32 unit.
+        if "stochastic" not in new:  # A tie may move by one float32 unit.
             torch.testing.assert_close(weights(target), weights(source), rtol=1.2e-7, atol=0)
 
 
@@ -213,12 +216,17 @@ def test_a_damaged_checkpoint_is_refused(name, damage):
         assert not target.state
 
 
-def test_reroute_keeps_the_storage_and_the_remainder():
-    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3))).bfloat16()
-    optimizer = train(MuonAdamW.from_model(model, **STORAGES["int8-remainder"]), [0])
+@pytest.mark.parametrize("is_auto", [False, True])
+def test_reroute_keeps_the_storage_and_the_remainder(is_auto):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).bfloat16()
+    build = partial(AutoMuonAdamW, model.parameters()) if is_auto else MuonAdamW.from_model
+    optimizer = train(build(model=model, **STORAGES["int8-remainder"]), [0])
+    unmoved = copy.deepcopy(optimizer.state[model[2].weight])
     remainder = optimizer.state[model[1].weight]["master_remainder"].clone()
     optimizer.reroute(model, overrides={"1.weight": "adamw"})
     assert_same(optimizer.state[model[1].weight]["master_remainder"], remainder)
+    assert "momentum_buffer_codes" in unmoved
+    assert_same(optimizer.state[model[2].weight], unmoved)
     assert "exp_avg_codes" in train(optimizer, [1]).state[model[1].weight]
     assert {group["master_weights"] for group in optimizer.param_groups} == {"remainder"}
 

@@ -398,3 +398,12 @@ def test_the_pieces_of_a_compact_adamw_parameter_share_one_graph(graphs, monkeyp
     assert found["step"] == 2
     for name in ("master_weight", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"):
         assert error(found[name], expected[name]) < 2e-4, name
+
+
+@pytest.mark.parametrize("state_dtype", [None, torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("master_weights", [True, "remainder", "stochastic"])
+def test_a_half_precision_model_is_decoded_within_the_limit(state_dtype, master_weights):
+    matrices = [parameter(32, 130, dtype=torch.bfloat16) for _ in range(8)]
+    groups = [muon(*matrices), adamw(parameter(1000, 70, dtype=torch.bfloat16), amsgrad=True)]
+    storage = {"state_dtype": state_dtype, "master_weights": master_weights}
+    assert 100_000 < recorded_step(groups, ns_batch_max_bytes=400_000, **storage).peak <= 400_000

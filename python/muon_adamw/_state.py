@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import _core
 from ._dtensors import is_dtensor, local
+from ._storage import moment_of
 from ._tensors import DTYPES, NAMES, owns_memory, widened
 
 State = dict[str, Any]
@@ -136,6 +137,6 @@ def completed(
             new.fill_(_core.rounding_seed(position))
         else:
             new.zero_()
-        if entry.initial == "graft" and _core.MOMENTUM in state:
+        if entry.initial == "graft" and moment_of(state, _core.MOMENTUM) is not None:
             new[:, 2] = 1 / (1 - options.momentum)  # The weight of a long sum.
     return state | added

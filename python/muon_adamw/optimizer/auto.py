@@ -12,8 +12,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _core, _groups, compat
+from .._conversion import restarted
 from .._groups import AUTO, GEOMETRY_OPTIONS, ROUTES_KEY, Group, subgroups
-from .._state import schema
+from .._state import State, schema
+from .._storage import moment_of
 from ..distributed.context import DistributedContext
 from ..routing import Routing
 from ..routing.models import Models, ModelsLike, as_module
@@ -277,10 +279,9 @@ class AutoMuonAdamW(MuonAdamW):
         except BaseException:
             self._request.overrides = before
             raise
-        for index, (group, routed) in enumerate(zip(self.param_groups, groups, strict=True)):
+        for group, routed in zip(self.param_groups, groups, strict=True):
             group.update(routed)
-            for part in subgroups(index, group):
-                self._drop_unfit_state(part["params"], _groups.read_options(index, part))
+        self._restart_unfit_state()
         self._own_routes = [g.get(ROUTES_KEY) for g in groups] if self._own_routes else []
         return self.routing
 
@@ -295,13 +296,15 @@ class AutoMuonAdamW(MuonAdamW):
             finally:
                 groups[start:] = appended
 
-    def _drop_unfit_state(self, params: list[Tensor], options: _core.Options) -> None:
-        for p in filter(self.state.get, params):
-            state, entries = self.state[p], schema(p, options)
-            is_same_side = (_core.MOMENTUM in state) == (options.algorithm == "muon")
-            shapes = ((state[e.name].shape, tuple(e.shape)) for e in entries if e.name in state)
-            if not is_same_side or any(found != wanted for found, wanted in shapes):
-                del self.state[p]
+    def _restart_unfit_state(self) -> None:
+        positions = _groups.positions_in(self.param_groups)
+        for index, group in enumerate(self.param_groups):
+            for part in subgroups(index, group):
+                options = _groups.read_options(index, part)
+                for p in filter(self.state.get, part["params"]):
+                    if not _fits(self.state[p], p, options):
+                        fresh = restarted(self.state.pop(p), p, options, positions[id(p)])
+                        self.state.update({p: fresh} if fresh else {})
 
     def _before_step(self, groups: list[Group]) -> None:
         # ZeroRedundancyOptimizer loads the groups of the rank that saved into every rank.
@@ -316,7 +319,7 @@ class AutoMuonAdamW(MuonAdamW):
         """ZeroRedundancyOptimizer loads state without `load_state_dict`, and so without checks."""
         for part in self._subgroups():
             foreign = "exp_avg" if part["algorithm"] == "muon" else _core.MOMENTUM
-            if any(foreign in self.state.get(p, ()) for p in part["params"]):
+            if any(moment_of(self.state.get(p, {}), foreign) is not None for p in part["params"]):
                 raise ValueError(
                     f"a parameter on {part['algorithm']} has {foreign} from a checkpoint of AdamW, "
                     "or of other routing, and no step was taken. Pass the overrides that it was "
@@ -347,6 +350,14 @@ class AutoMuonAdamW(MuonAdamW):
         parts = (part for index, group in enumerate(groups) for part in subgroups(index, group))
         on_muon = {key for part in parts if part["algorithm"] == "muon" for key in part["params"]}
         return {"param_groups": groups, "state": {k: state[k] for k in state.keys() - on_muon}}
+
+
+def _fits(state: State, parameter: Tensor, options: _core.Options) -> bool:
+    is_on_muon = moment_of(state, _core.MOMENTUM) is not None
+    held = (entry for entry in schema(parameter, options) if entry.name in state)
+    return is_on_muon == (options.algorithm == "muon") and all(
+        list(state[entry.name].shape) == entry.shape for entry in held
+    )
 
 
 def _route_of(group: Group) -> tuple[Any, ...]:

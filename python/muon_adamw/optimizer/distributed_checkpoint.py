@@ -16,8 +16,8 @@ from .._groups import SCALE_KEY, Group, at_rest, positions_in, read_options, sub
 from .._state import empty_scales, is_cut_between_blocks, schema
 from ..distributed.context import is_running
 from ..routing.tree import read_tree
-from .loaded_state import REMAINDER_IN_TRANSIT
 from .flattened_groups import merge
+from .loaded_state import REMAINDER_IN_TRANSIT
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -38,8 +38,9 @@ def usable_shape(name: str, value: object) -> Sequence[int] | None:
 def precision_to_keep(ours: Group, theirs: Group) -> Group:
     """The saved options that replace an "auto" of ours, which must round nothing that was saved."""
     kept: Group = {}
-    if ours.get("state_dtype") == "auto" and _storage_name(theirs) in ("None", "float32"):
-        kept["state_dtype"] = None
+    wider = {"None": None, "float32": None, "bfloat16": torch.bfloat16}
+    if ours.get("state_dtype") == "auto" and (name := _storage_name(theirs)) in wider:
+        kept["state_dtype"] = wider[name]
     if ours.get("master_weights") == "auto":
         masters, dtypes = theirs.get("master_weights"), {p.dtype for p in ours["params"]}
         if masters is True or (masters == "remainder" and torch.float16 not in dtypes):
