@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,7 +70,8 @@ class Bucket:
         """Some of the members."""
         names = ("originals", "params", "grads", "states", "offsets")
         columns = {name: column for name in names if (column := getattr(self, name))}
-        return replace(self, **{n: [each[at] for at in chosen] for n, each in columns.items()})
+        taken: dict[str, Any] = {n: [each[at] for at in chosen] for n, each in columns.items()}
+        return replace(self, **taken)
 
     def select(self, chosen: list[int], view: Callable[[Tensor], Tensor]) -> "Bucket":
         """Some of the members, with this view of each of their tensors."""

@@ -106,7 +106,7 @@ def _as_blocks(stack: Tensor) -> Tensor:
     rows = stack.flatten(2)
     if missing := -rows.shape[2] % _core.BLOCK:
         rows = torch.nn.functional.pad(rows, (0, missing))
-    return rows.unflatten(2, (-1, _core.BLOCK))
+    return torch.unflatten(rows, 2, (-1, _core.BLOCK))
 
 
 def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
