@@ -151,17 +151,25 @@ fn state_fault(options: &Options, shape: &[usize], saved: &SavedState) -> Option
     }
     // The saved parameter may have had any type and storage. Half precision has the most entries.
     let is_coded = state::MOMENTS.iter().any(|moment| saved.contains_key(moment.codes));
-    let moments = if is_coded { Dtype::Int8 } else { Dtype::BFloat16 };
-    let compact_master = saved.contains_key(state::REMAINDER).then_some(CompactMaster::Remainder);
-    let options = Options { compact_master, ..options.clone() };
-    let entries = match state::schema_in(&options, shape, Dtype::BFloat16, moments) {
-        Ok(entries) => entries,
-        Err(error) => return Some(error.to_string()),
-    };
-    entries.iter().find_map(|state::Entry { name, shape, essential, .. }| match saved.get(*name) {
-        None => essential.then(|| format!("its saved state has no {name}")),
-        Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),
-        Some(Some(found)) => (found[..] != shape[..])
-            .then(|| format!("the saved {name} has shape {}, not {}", tuple(found), tuple(shape))),
+    let storages = [(Dtype::BFloat16, None), (Dtype::Int8, Some(CompactMaster::Remainder))];
+    let mut entries = Vec::new();
+    for (moments, compact_master) in storages {
+        let options = Options { compact_master, ..options.clone() };
+        let schema = match state::schema_in(&options, shape, Dtype::BFloat16, moments) {
+            Ok(schema) => schema,
+            Err(error) => return Some(error.to_string()),
+        };
+        // A load may read entries of the other storage too, so their shapes are checked as well.
+        let is_own = is_coded == (moments == Dtype::Int8);
+        entries.extend(schema.into_iter().map(|entry| (is_own && entry.essential, entry)));
+    }
+    entries.iter().find_map(|(essential, state::Entry { name, shape, .. })| {
+        match saved.get(*name) {
+            None => essential.then(|| format!("its saved state has no {name}")),
+            Some(None) => Some(format!("the saved {name} is not a dense floating-point tensor")),
+            Some(Some(found)) => (found[..] != shape[..]).then(|| {
+                format!("the saved {name} has shape {}, not {}", tuple(found), tuple(shape))
+            }),
+        }
     })
 }

@@ -41,24 +41,25 @@ fn rule(
     if alignment > 0.0 && factor.is_finite() { factor.min(limit) } else { 0.0 }
 }
 
-/// ΣG² over a window, if the graft needs it.
+/// A window's part of the matrix's mean(G²), if the graft needs it.
 pub(super) fn squares(job: &mut MatrixJob<'_>, window: &Window, team: Team<'_>) -> f64 {
     let is_given = job.state.get(GRADIENT_MEAN_SQUARE).is_some();
     let Some(v) = job.state.get(GRAFT).filter(|_| !is_given).map(|mut row| row.value(0, 0)) else {
         return 0.0;
     };
     let (gradient, count) = (job.input.within(window), window[0].len() * window[1].len());
-    count as f64
-        * with_real!(job.dtype(), S => mean(team, [&gradient], count, v, |[g]: [S; 1]| g * g))
+    // The sum itself could overflow, where the mean does not.
+    let share = count as f64 / (job.matrix.rows * job.matrix.columns) as f64;
+    share * with_real!(job.dtype(), S => mean(team, [&gradient], count, v, |[g]: [S; 1]| g * g))
 }
 
 /// Updates the matrix's statistics from its [`squares`], and returns them. `None` without the graft.
 pub(super) fn advance(job: &mut MatrixJob<'_>, squares: f64) -> Option<Statistics> {
-    let (options, count) = (job.options, job.matrix.rows * job.matrix.columns);
+    let options = job.options;
     let given = job.state.get(GRADIENT_MEAN_SQUARE).map(|mut given| given.value(0, 0));
     let mut row = job.state.get(GRAFT)?;
     let (beta, [v, t, w]) = (options.betas[1], [0, 1, 2].map(|column| row.value(0, column)));
-    let mean_square = given.unwrap_or(squares / count as f64);
+    let mean_square = given.unwrap_or(squares);
     let new = [beta * v + (1.0 - beta) * mean_square, t + 1.0, options.momentum * w + 1.0];
     (0..3).for_each(|column| row.set_value(0, column, new[column]));
     Some(new)

@@ -16,7 +16,7 @@ pub(super) struct Passes<'a> {
     upcoming: [Span; 2],
     /// The largest magnitude of the direction so far.
     amax: f64,
-    /// ΣG² so far, under the graft.
+    /// The parts of mean(G²) so far, under the graft.
     squares: f64,
     statistics: Option<graft::Statistics>,
     pub norms: UpdateNorms,
