@@ -12,7 +12,7 @@ use crate::tensor::convert;
 
 pub const TILE: usize = 128;
 const BLOCKS: usize = TILE / BLOCK;
-const TILES_AHEAD: usize = 8;
+const TILES_AHEAD: usize = 3;
 
 type Tiles<E> = *mut [E; TILE];
 
