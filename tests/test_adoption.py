@@ -88,6 +88,8 @@ def test_muon_momentum_is_never_read_as_adams():
         ({"ns_coefficients": "polar_express"}, "ns_coefficients='jordan', is 'polar_express'"),
         ({"ns_coefficients": (2, -1.5, 0.5)}, r"is \(2.0, -1.5, 0.5\)"),
         ({"ns_steps": 4}, "was ns_steps=5, is 4"),
+        ({"ns_method": "halley"}, "was ns_method='quintic', is 'halley'"),
+        ({"ns_coefficients": "cubic5"}, "ns_coefficients='jordan', is 'cubic5'"),
         ({"nesterov": False}, "was nesterov=True, is False"),
         ({"muon_split_sizes": (8, 4)}, "was muon_split_sizes=None"),
         ({"muon_shape": (3, 4, 8)}, r"was muon_shape=None, is \(3, 4, 8\)"),

@@ -17,9 +17,9 @@ _TUNED_OPTIONS = ("lr", "weight_decay", "betas", "eps", "momentum")
 _ALGORITHM_OPTIONS = (
     *("lr_scale", "ns_coefficients", "ns_steps", "nesterov", "normuon_beta2", "cautious_decay"),
     *("muon_shape", "muon_split_sizes", "muon_transposed", "muon_interleaved"),
-    *("amsgrad", "maximize"),
+    *("ns_method", "amsgrad", "maximize"),
 )
-_NAMED_TABLES = ("jordan", "you", "polar_express")
+_NAMED_TABLES = ("jordan", "you", "polar_express", "cubic5")
 _SCALES_BLIND_TO_TRANSPOSING = ("match_rms_adamw", "none")
 
 

@@ -71,7 +71,7 @@ def _muon_options(group: Group, **options: Any) -> dict[str, Any]:
     """What every other Muon does unless it says otherwise."""
     usual = {"maximize": False, "normuon_beta2": None, "cautious_decay": False}
     whole = {"muon_split_sizes": None, "muon_transposed": False}
-    return _pick(group, "momentum") | usual | whole | options
+    return _pick(group, "momentum") | usual | whole | {"ns_method": "quintic"} | options
 
 
 def _adamw_options(group: Group, **options: Any) -> dict[str, Any]:
