@@ -193,6 +193,7 @@ def test_the_compiler_takes_the_step_without_a_graph_break():
 
 @pytest.mark.filterwarnings("ignore:Detected call of")
 def test_the_compiled_step_alone_follows_a_schedule():
+    torch.compiler.reset()  # All optimizers share one wrapper, and so its count of compilations.
     ours, eager = (hybrid(capturable=True) for _ in range(2))
     step = torch.compile(ours.step, fullgraph=True, backend="aot_eager")
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (ours, eager)]
