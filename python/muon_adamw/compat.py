@@ -130,9 +130,7 @@ def communication_hooks(wrapper: nn.parallel.DistributedDataParallel) -> list[ob
 def count_collectives(group: Any, device: torch.device) -> int | None:
     """How many this rank has started in the group. None for a back end that does not count."""
     try:
-        backend = group._get_backend(device)
-        is_known = backend.name().lower() in ("gloo", "nccl", "xccl")
-        return backend._get_sequence_number_for_group() if is_known else None
+        return int(group._get_backend(device)._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):
         return None
 

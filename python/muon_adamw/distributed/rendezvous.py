@@ -6,7 +6,6 @@ gradient's all-reduce. A wait on the job's key-value store can time out and harm
 
 from __future__ import annotations
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -52,9 +51,29 @@ def rendezvous(group: dist.ProcessGroup, device: torch.device, failure: str | No
             store.delete_key(f"{last.finished}/arrivals")
     elif failure is None:
         proposal = SOME_DID_NOT
-        with suppress(RuntimeError):  # It timed out. A lost store fails below too.
-            store.wait([key], PATIENCE)
+        if not _wait_for_key(store, key) and _wait_if_busy(device):
+            _wait_for_key(store, key)
     outcome: str = store.compare_set(key, "", proposal).decode()  # The first to write decides.
     if outcome == ALL_CAME:
         _last[group] = _Last(collectives, attempt, key)
     return outcome
+
+
+def _wait_for_key(store: dist.Store, key: str) -> bool:
+    try:
+        store.wait([key], PATIENCE)
+    except RuntimeError:  # It timed out. A lost store fails at its next use too.
+        return False
+    return True
+
+
+def _wait_if_busy(device: torch.device) -> bool:
+    """Whether the device had work left.
+
+    Under NCCL the host runs ahead, while the gradients' all-reduce still waits for a rank that is
+    saving a checkpoint, say. That rank is not late for the step until the all-reduce is over.
+    """
+    if device.type == "cpu" or (stream := torch.accelerator.current_stream(device)).query():
+        return False
+    stream.synchronize()
+    return True
