@@ -48,6 +48,18 @@ def test_steps_follow_float32_state(backend, storage):
         assert distance(found - before, expected - before) < 0.15
 
 
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64], ids=str)
+def test_the_default_dtype_changes_nothing(backend, default):
+    first, second = (train(stored(**STORAGES["auto"], ns_backend=backend), [0]) for _ in range(2))
+    first.step()
+    torch.set_default_dtype(default)
+    try:
+        second.step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same(snapshot(second), snapshot(first))
+
+
 def test_a_remainder_gives_the_bits_of_a_float32_model(backend):
     half = stored(master_weights="remainder", ns_backend=backend, lr=2e-5)
     full = take_weights(stored(torch.float32, ns_backend=backend, lr=2e-5), half)

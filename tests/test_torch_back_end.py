@@ -185,6 +185,17 @@ def test_blocked_products_give_the_same_result(device, monkeypatch, shape):
     assert error(zeropower(matrix, backend="torch"), by_svd(matrix)) < 0.01
 
 
+def test_fresh_memory_stays_out_of_products_that_always_read_their_addend(gpu, monkeypatch):
+    def metal_baddbmm_(addend, left, right, alpha, beta):
+        return addend.copy_(torch.baddbmm(addend, left, right, alpha=alpha, beta=0) + beta * addend)
+
+    monkeypatch.setattr(torch.Tensor, "baddbmm_", metal_baddbmm_)
+    monkeypatch.setattr(iterations, "SMALLEST_BLOCKED_SIDE", 128)
+    monkeypatch.setattr(iterations, "READS_ADDEND_DEVICES", {"cuda"})
+    matrix = torch.randn(150, 400)
+    assert error(zeropower(matrix.to("cuda:0")).cpu(), by_svd(matrix)) < 0.01
+
+
 @pytest.mark.parametrize("name", ["torch", "plain"])
 def test_inductor_rounds_where_eager_mode_rounds(device, name):
     matrix = torch.randn(2, 8, 24)

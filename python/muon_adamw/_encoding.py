@@ -60,7 +60,8 @@ def split_remainder_(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def join_remainder_(rounded: Tensor, remainders: Tensor) -> Tensor:
     """Undoes `split_remainder_`. A zero, which the user may have written, stays zero."""
-    return rounded.view(torch.int32).addcmul_(remainders, rounded != 0).view(torch.float32)
+    # `addcmul_` would save a pass, but on Apple GPUs it is not exact for integers.
+    return rounded.view(torch.int32).add_(remainders * (rounded != 0)).view(torch.float32)
 
 
 def quantize(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,9 @@ def quantize(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> tuple[
     blocks, steps = _as_blocks(values), _STEPS[dtype]
     scales = torch.linalg.vector_norm(blocks, math.inf, dim=-1, keepdim=True)
     scales.clamp_(2 * _FLOAT32.tiny * steps, _FLOAT32.max)  # A step is never subnormal.
-    shares = blocks.new_full((), 0.5) if noise is None else _as_blocks(noise) / _NOISE_VALUES
+    shares = blocks.new_full((), 0.5 if noise is None else 1 / _NOISE_VALUES)
+    if noise is not None:  # Dividing the integers would give PyTorch's default type.
+        shares = _as_blocks(noise) * shares
     targets = blocks / (scales / steps)
     codes = (
         _square_root_code(targets, shares)

@@ -14,6 +14,7 @@ from .scaling import Q, R, Recipe, Run
 # and the copy of the lower blocks would cost about as much as that saves.
 SMALLEST_BLOCKED_SIDE = 4096
 _STRIPS = 4
+READS_ADDEND_DEVICES = {"mps"}  # Even with β zero, which lets in any NaN of fresh memory.
 
 
 class Iterated(NamedTuple):
@@ -140,7 +141,8 @@ def _product(left: Tensor, right: Tensor, alpha: float, addend: Tensor, beta: fl
 def _symmetric_product(left: Tensor, right: Tensor, alpha: float, beta: float) -> Tensor:
     """α·left·right + β·left, known to be symmetric. Large ones are made from their lower blocks."""
     count, side, _ = left.shape
-    if side < SMALLEST_BLOCKED_SIDE or torch.compiler.is_compiling():
+    is_blocked = side >= SMALLEST_BLOCKED_SIDE and left.device.type not in READS_ADDEND_DEVICES
+    if not is_blocked or torch.compiler.is_compiling():
         return _product(left, right, alpha, left[:, :, :side], beta)
     height = -(-side // (64 * _STRIPS)) * 64
     result = left.new_empty(count, side, side)
