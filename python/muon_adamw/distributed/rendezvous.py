@@ -51,17 +51,17 @@ def rendezvous(group: dist.ProcessGroup, device: torch.device, failure: str | No
             store.delete_key(f"{last.finished}/arrivals")
     elif failure is None:
         proposal = SOME_DID_NOT
-        if not _wait_for_key(store, key) and _wait_if_busy(device):
-            _wait_for_key(store, key)
+        if not _wait_for_key(group, key) and _wait_if_busy(device):
+            _wait_for_key(group, key)
     outcome: str = store.compare_set(key, "", proposal).decode()  # The first to write decides.
     if outcome == ALL_CAME:
         _last[group] = _Last(collectives, attempt, key)
     return outcome
 
 
-def _wait_for_key(store: dist.Store, key: str) -> bool:
+def _wait_for_key(group: dist.ProcessGroup, key: str) -> bool:
     try:
-        store.wait([key], PATIENCE)
+        group.get_group_store().wait([key], PATIENCE)
     except RuntimeError:  # It timed out. A lost store fails at its next use too.
         return False
     return True
