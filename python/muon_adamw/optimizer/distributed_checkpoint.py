@@ -18,21 +18,23 @@ from ..distributed.context import is_running
 from ..routing.tree import read_tree
 from .flattened_groups import merge
 from .loaded_state import REMAINDER_IN_TRANSIT
+from .migration import NEWER_THAN_FORMAT_2
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _NEWER_THAN_FORMAT_1 = (
     *("logical_group", "routing_version", "scheduled_momentum", "lr_scale"),
-    *("state_dtype", "capturable", "ns_method"),
+    *NEWER_THAN_FORMAT_2,
 )
 
 
 def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None:
     """That library needs state for every trainable parameter, and cannot gather a dtype.
 
-    It also refuses a folder that lacks any of our keys. So the entries that format 1 did not have
-    travel inside one that it had, except in the flattened layout, which needs the live keys.
+    It also refuses a folder that lacks any of our keys. So the entries that earlier formats lacked
+    travel inside one that they had. The flattened layout needs every live key, so there an empty
+    dict, which the library neither writes nor asks a folder for, keeps the place of each.
     """
     state, positions = checkpoint["state"], positions_in(groups)
     for index, (group, saved) in enumerate(zip(groups, checkpoint["param_groups"], strict=True)):
@@ -40,9 +42,15 @@ def adapt(groups: list[Group], checkpoint: dict[str, Any], options: Any) -> None
         saved["ns_dtype"] = group_options.ns_dtype
         if "state_dtype" in saved:
             saved["state_dtype"] = group_options.state_dtype
-        if not options.flatten_optimizer_state_dict:
-            newer = tuple((key, saved.pop(key)) for key in _NEWER_THAN_FORMAT_1 if key in saved)
-            saved[_core.FORMAT_KEY] = (saved[_core.FORMAT_KEY], newer)
+        is_flattened = options.flatten_optimizer_state_dict
+        packed = list(NEWER_THAN_FORMAT_2 if is_flattened else _NEWER_THAN_FORMAT_1)
+        if is_flattened and "differentiable" in saved:
+            packed.remove("capturable")  # `AutoMuonAdamW` has always had AdamW's keys.
+        newer = tuple((key, saved.pop(key)) for key in packed if key in saved)
+        saved[_core.FORMAT_KEY] = (saved[_core.FORMAT_KEY], newer)
+        if is_flattened:
+            saved.update({key: {} for key, _ in newer})
+        else:
             saved["lr_scale"] = group_options.lr_scale
             del saved[SCALE_KEY]
         keys = dict(zip(map(id, group["params"]), saved["params"], strict=True))

@@ -10,7 +10,7 @@ from .. import _core, compat
 from .._groups import ROUTES_KEY, SCALE_KEY, Group
 
 _OF_MEMBERS = ("param_names", "tied_names", ROUTES_KEY)
-_SETTINGS = [*(name for name, _ in _core.Options.defaults()), SCALE_KEY, "logical_group"]
+_SETTINGS = [*dict(_core.Options.defaults()), SCALE_KEY, "logical_group", _core.FORMAT_KEY]
 
 
 def merge(live: Group, saved: list[Group]) -> Group | None:

@@ -12,6 +12,7 @@ from ..routing.result import ROUTING_VERSION
 from .from_model import Request
 from .schedulers import Origin, base_lr
 
+NEWER_THAN_FORMAT_2 = ("state_dtype", "capturable", "ns_method")
 _ROUTED_OPTIONS = ("logical_group", "algorithm", *GEOMETRY_OPTIONS)
 
 Places = dict[str, tuple[int, Tensor]]
@@ -22,6 +23,9 @@ def upgrade_group(group: Group) -> Group:
     """Gives a saved group the entries of today's format, in place."""
     move_scale_name(group)
     # As `distributed_checkpoint.adapt` packs them.
+    for key in NEWER_THAN_FORMAT_2:
+        if group.get(key) == {}:
+            del group[key]
     if isinstance(packed := group.get(_core.FORMAT_KEY), tuple | list):
         group[_core.FORMAT_KEY], entries = packed
         group.update(entries)
