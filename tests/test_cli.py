@@ -8,6 +8,7 @@ import pytest
 from muon_adamw.tools.cli import main
 from muon_adamw.tools.cli.errors import describe
 from muon_adamw.tools.cli.loader import load_function
+from muon_adamw.tools.cli.parser import build_parser
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +59,9 @@ def test_a_function_is_found_in_the_current_folder(tmp_path):
 def test_a_bad_target_is_explained(target, message):
     with pytest.raises(ValueError, match=message):
         load_function(target)
+
+
+def test_an_option_may_be_written_as_in_python():
+    given = ["state_dtype=torch.int8", "ns_dtype=float32", "betas=(0.9, 0.99)"]
+    arguments = build_parser().parse_args(["compare", *(f"--option={each}" for each in given)])
+    assert [value for _, value in arguments.option] == ["int8", "float32", (0.9, 0.99)]

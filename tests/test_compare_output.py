@@ -111,12 +111,21 @@ def test_results_may_be_saved_again_but_not_changed(tmp_path):
     path.write_text(json.dumps(results, indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
     assert compare(**task(steps=2, out=tmp_path)).runs == first.runs
     results["runs"][-1]["curve"][-1]["loss"] /= 2
-    for format_number in "21":
+    for format_number in "321":
         damaged = json.dumps({**results, "format": f"muon-adamw compare {format_number}"})
         path.write_text(damaged)
         with pytest.raises(ValueError, match=r"results\.json that is damaged"):
             compare(**task(steps=2, out=tmp_path))
         assert path.read_text() == damaged
+
+
+def test_a_folder_of_the_previous_format_is_kept_and_run_anew(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("muon_adamw.tools.comparison.folder._FORMAT", "muon-adamw compare 2")
+        compare(**task(steps=2, out=tmp_path))
+    earlier = (tmp_path / "results.json").read_bytes()
+    compare(**task(steps=2, out=tmp_path))
+    assert [kept.read_bytes() for kept in tmp_path.glob("earlier-*/results.json")] == [earlier]
 
 
 def test_a_folder_of_the_first_release_is_kept_and_run_anew(tmp_path):

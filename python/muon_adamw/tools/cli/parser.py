@@ -134,14 +134,14 @@ def _add_option(parser: argparse.ArgumentParser) -> None:
 
 
 def _parse_option(text: str) -> tuple[str, object]:
-    """The value is a Python literal such as 0.9 or (0.9, 0.99), or else a string."""
+    """The value is a Python literal such as (0.9, 0.99), or else a name such as torch.int8."""
     name, equals, value = text.partition("=")
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
     try:
         return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
     except (ValueError, TypeError, SyntaxError):
-        return name, value
+        return name, value.removeprefix("torch.")
 
 
 def _parse_override(text: str) -> tuple[str, str]:

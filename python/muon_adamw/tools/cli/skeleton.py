@@ -111,7 +111,9 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(path.read_bytes(), object_hook=_clean)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
+        advice = "; name the model's config.json or folder, or a function as module:function"
+        advice *= path.suffix.lower() != ".json"
+        raise ValueError(f"{path} is not valid JSON: {error}{advice}") from error
     return config if isinstance(config, dict) else {}
 
 

@@ -114,7 +114,8 @@ def compare(
             **({} if out is None else fingerprint_task(task, seeds)),
         }
         # This also warms both optimizers up, so that no timed run pays for first use.
-        identical = {key: resume_is_identical(task, key, grids[key].centre) for key in grids}
+        # The hybrid goes first, because it checks the options that they share.
+        identical = {k: resume_is_identical(task, k, grids[k].centre) for k in reversed(grids)}
         folder = Folder(None if out is None else Path(out), settings)
         runs = folder.finished_runs(bar.report)
         if reused := len(runs):

@@ -16,7 +16,7 @@ from .sweep import Trial
 RESULTS = "results.json"
 REPORT = "report.html"
 PLOT = "loss.svg"
-_FORMAT = "muon-adamw compare 2"
+_FORMAT = "muon-adamw compare 3"
 _FORMAT_WITHOUT_CHECKSUM = "muon-adamw compare 1"
 
 
@@ -40,11 +40,12 @@ class Folder:
             return []
         try:
             saved = json.loads((self._path / RESULTS).read_bytes())
-            old_format = saved["format"] == _FORMAT_WITHOUT_CHECKSUM and "checksum" not in saved
-            if not old_format and saved.pop("checksum") != _checksum(saved):
+            is_unchecked = saved["format"] == _FORMAT_WITHOUT_CHECKSUM and "checksum" not in saved
+            if not is_unchecked and saved.pop("checksum") != _checksum(saved):
                 raise ValueError("wrong checksum")
             settings = saved["settings"]
-            outdated = settings["versions"]["muon-adamw"] != _core.__version__ or old_format
+            version = settings["versions"]["muon-adamw"]
+            outdated = version != _core.__version__ or saved["format"] != _FORMAT
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise self.refusal(f"holds a {RESULTS} that is damaged, edited or not ours") from error
         if outdated:  # Its losses, times and memory were not measured as the new ones will be.
