@@ -349,3 +349,11 @@ def test_a_checkpoint_loads_with_or_without_a_wrappers_prefix():
     optimizer = AutoMuonAdamW(nn.DataParallel(model).named_parameters())
     optimizer.load_state_dict(saved)
     assert_same(optimizer.state_dict()["state"], saved["state"])
+
+
+def test_a_skipped_step_names_a_parameter_that_came_without_a_name():
+    model = network()
+    optimizer = AutoMuonAdamW(model.parameters(), model=model)
+    model[1].weight.grad = torch.full((8, 6), torch.nan)
+    with pytest.warns(RuntimeWarning, match=r"parameter 1 \('1.weight'\)"):
+        optimizer.step()

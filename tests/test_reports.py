@@ -62,3 +62,12 @@ def test_records_table_and_flat_keys():
     assert all(math.isfinite(number) for number in numbers.values())
     assert len(str(report).splitlines()) == 6
     assert "\x1b" not in str(report)
+
+
+def test_the_adamw_side_names_the_kernel_that_its_storage_takes():
+    groups = [
+        adamw(parameter(4, dtype=torch.bfloat16), master_weights=True),
+        adamw(parameter(64, 64), state_dtype=torch.int8),
+        adamw(parameter(4), state_dtype=torch.int8),
+    ]
+    assert [g.backend for g in MuonAdamW(groups).report().groups] == ["native", "native", "fused"]

@@ -306,6 +306,12 @@ class AutoMuonAdamW(MuonAdamW):
                         fresh = restarted(self.state.pop(p), p, options, positions[id(p)])
                         self.state.update({p: fresh} if fresh else {})
 
+    def _label(self, index: int, position: int) -> str:
+        """A parameter that came without a name has the one that routing found."""
+        label, uses = super()._label(index, position), self._uses.get((index, position))
+        is_named = "param_names" in self.param_groups[index]
+        return f"{label} ({uses[0][0]!r})" if uses and not is_named else label
+
     def _before_step(self, groups: list[Group]) -> None:
         # ZeroRedundancyOptimizer loads the groups of the rank that saved into every rank.
         for group, routes in zip(groups, self._own_routes, strict=False):

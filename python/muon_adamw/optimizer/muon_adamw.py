@@ -310,11 +310,14 @@ class MuonAdamW(torch.optim.Optimizer):
 
         def step(ranks: Ranks) -> bool:
             return self._pipeline.step(
-                groups, self.state, ranks, self._before_step, policy, measure
+                groups, self.state, ranks, self._before_step, self._label, policy, measure
             )
 
         if driver.run_step(self._distributed, groups, policy, had_closure, step):
             self._just_loaded = False
+
+    def _label(self, index: int, position: int) -> str:
+        return _groups.parameter_label(index, self.param_groups[index], position)
 
     def _before_step(self, groups: list[_groups.Group]) -> None:
         """Refuses a step that would not do what the user set up."""

@@ -8,10 +8,12 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
+from .. import _core
 from .._bucket import UpdateNorms
 from .._dtensors import local
 from .._groups import Group, at_rest, is_auto, read_options, subgroups
 from .._state import State, moment_dtype
+from .._tensors import widened
 from ..backends import Backends, adamw
 
 
@@ -34,11 +36,11 @@ class GroupReport:
     state_bytes: int
     """The size of the state that it holds now, over all shards."""
     steps: int
-    """Steps in which it was updated."""
+    """Steps in which its group was updated. The two sides of a group share this count."""
     backend: str
     """What computes its updates, such as `"native"` or `"torch"`."""
     nonfinite: int
-    """Skipped steps in which it had a non-finite gradient."""
+    """Skipped steps in which its group had a non-finite gradient, on either side."""
     update_ratio: float | None
     """‖ΔW‖/‖W‖ of the last step, or None if that was not measured."""
 
@@ -111,14 +113,14 @@ def _describe_side(
     backends: Backends,
 ) -> GroupReport:
     options, params = read_options(index, at_rest(group)), group["params"]
-    kinds = {(type(p), p.device): p for p in map(local, params)}.values()
-    if options.algorithm == "muon":
-        used = {backends.choose(options, p).name for p in kinds}
-    else:
-        used = {"fused" if adamw.is_fused(p) else "torch" for p in kinds}
     elements: Counter[torch.dtype] = Counter()
+    kinds = {}
     for p in params:
-        elements[moment_dtype(p, options)] += p.numel()
+        elements[moments := moment_dtype(p, options)] += p.numel()
+        is_compact = not moments == p.dtype == widened(p.dtype)
+        shard = local(p)
+        kinds[type(shard), shard.device, is_compact] = shard
+    used = {_backend_name(backends, options, p, key[-1]) for key, p in kinds.items()}
     held = (value for p in params for value in state.get(p, {}).values())
     return GroupReport(
         name=group["name"],
@@ -133,6 +135,15 @@ def _describe_side(
         nonfinite=group["nonfinite_steps"],
         update_ratio=None if norms is None else _ratio(norms),
     )
+
+
+def _backend_name(
+    backends: Backends, options: _core.Options, parameter: Tensor, is_compact: bool
+) -> str:
+    backend = backends.choose(options, parameter)
+    if options.algorithm == "muon" or (is_compact and backend is backends.native):
+        return backend.name
+    return "fused" if adamw.is_fused(parameter) else "torch"
 
 
 def _ratio(norms: list[UpdateNorms]) -> float:

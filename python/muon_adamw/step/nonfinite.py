@@ -3,14 +3,14 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import _core, compat
 from .._bucket import Bucket
-from .._groups import Group, parameter_label, step_counter
+from .._groups import Group, step_counter
 from .._messages import first_few
 from .._tensors import NAMES
 
@@ -90,7 +90,9 @@ def _magnitudes(grads: list[Tensor]) -> list[Tensor]:
     return list(compat.foreach_norm(grads, math.inf))
 
 
-def skip_step(groups: list[Group], places: Sequence[Place], policy: str) -> None:
+def skip_step(
+    groups: list[Group], places: Sequence[Place], policy: str, label: Callable[[int, int], str]
+) -> None:
     """Counts a skipped step, then warns or raises."""
     for index in {index for index, _ in places}:
         groups[index]["nonfinite_steps"] += 1
@@ -98,7 +100,7 @@ def skip_step(groups: list[Group], places: Sequence[Place], policy: str) -> None
     for group in groups:
         group.update(counts)
 
-    named = first_few((parameter_label(i, groups[i], at) for i, at in places), len(places))
+    named = first_few((label(*place) for place in places), len(places))
     outcome = "skipped a step and changed nothing"
     if compat.calling_zero_optimizer():
         outcome = "skipped this rank's part of a step, which ZeroRedundancyOptimizer's other ranks "

@@ -54,6 +54,7 @@ class Pipeline:
         state: dict[Tensor, State],
         ranks: Ranks,
         before_step: Callable[[list[Group]], None],
+        label: Callable[[int, int], str],
         on_nonfinite: str,
         measure: bool,
     ) -> bool:
@@ -84,7 +85,7 @@ class Pipeline:
                 measure = True
             self.norms = {}
             if vote.nonfinite:
-                nonfinite.skip_step(groups, vote.nonfinite, on_nonfinite)
+                nonfinite.skip_step(groups, vote.nonfinite, on_nonfinite, label)
             if vote.nonfinite or not buckets:
                 return False
             try:
