@@ -11,7 +11,13 @@ import timm
 import torch
 from runs import assert_same, params_of
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import (
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 from muon_adamw import AutoMuonAdamW, register_with_timm
 
@@ -135,6 +141,15 @@ def test_trainers_arguments_fill_only_what_the_user_left_open(example, tmp_path,
     groups = trainer.optimizer.param_groups
     assert [(group["initial_lr"], group["betas"][0]) for group in groups] == [(rate, 0.7)] * 2
     assert callback.optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_a_trainer_without_the_argument_takes_the_attribute(example, tmp_path):
+    arguments = Seq2SeqTrainingArguments(tmp_path, learning_rate=0.5, use_cpu=True)
+    trainer = Seq2SeqTrainer(example("toy_task").language_model(), arguments)
+    trainer.optimizer_cls_and_kwargs = (AutoMuonAdamW, {})
+    optimizer = trainer.create_optimizer()
+    assert isinstance(optimizer, AutoMuonAdamW)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.5]
 
 
 def test_timm_knows_the_class_by_name_and_registering_twice_is_quiet(caplog):

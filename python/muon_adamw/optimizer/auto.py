@@ -49,7 +49,7 @@ class AutoMuonAdamW(MuonAdamW):
 
     The damping d falls from 1 to ½ where Û is mostly noise. See docs/auto.md.
 
-    Half-precision parameters get state that is no larger than AdamW's, and lose no small update.
+    Half-precision parameters get state of about AdamW's size or less, and lose no small update.
     See docs/memory.md.
 
     When transformers' `Trainer` builds it, `lr`, `betas` and `eps` default to Trainer's arguments.
