@@ -60,6 +60,22 @@ def test_the_default_dtype_changes_nothing(backend, default):
     assert_same(snapshot(second), snapshot(first))
 
 
+@pytest.mark.parametrize("size", [1.0, 2.0**40])
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_a_step_orthogonalises_its_momentum_before_rounding_it(backend, nesterov, size):
+    """Newton-Schulz would make new directions of the errors of 8 bits."""
+
+    def first_step(state_dtype):
+        torch.manual_seed(0)
+        p = torch.nn.Parameter(torch.zeros(64, 100))
+        p.grad = torch.randn(64, 2) @ torch.randn(2, 100) * size
+        options = {"nesterov": nesterov, "ns_backend": backend, "lr_scale": "graft_adamw"}
+        MuonAdamW([muon(p)], state_dtype=state_dtype, **options).step()
+        return p.detach()
+
+    assert distance(first_step(torch.int8), first_step(None)) < 1e-5
+
+
 def test_a_remainder_gives_the_bits_of_a_float32_model(backend):
     half = stored(master_weights="remainder", ns_backend=backend, lr=2e-5)
     full = take_weights(stored(torch.float32, ns_backend=backend, lr=2e-5), half)
@@ -165,6 +181,8 @@ def test_a_write_between_steps_is_respected(backend, storage):
     optimizer = train(stored(**STORAGES[storage], ns_backend=backend), [0])
     for p in params_of(optimizer):
         p.data[0], p.data[1], p.data[2] = 3.0, 0.0, -0.0
+    for p in optimizer.param_groups[1]["params"]:  # As a bias that masks some classes.
+        p.data[3:7], p.data[7:] = torch.inf, -torch.inf
     written = [p.detach().clone() for p in params_of(optimizer)]
     for group in optimizer.param_groups:
         group["lr"] = 0.0

@@ -59,9 +59,10 @@ def split_remainder_(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join_remainder_(rounded: Tensor, remainders: Tensor) -> Tensor:
-    """Undoes `split_remainder_`. A zero, which the user may have written, stays zero."""
+    """Undoes `split_remainder_`. A zero or an infinity, which the user may have written, stays."""
+    has_digits = rounded / rounded > 0  # It takes fewer passes than `isfinite` alone.
     # `addcmul_` would save a pass, but on Apple GPUs it is not exact for integers.
-    return rounded.view(torch.int32).add_(remainders * (rounded != 0)).view(torch.float32)
+    return rounded.view(torch.int32).add_(remainders * has_digits).view(torch.float32)
 
 
 def quantize(values: Tensor, dtype: torch.dtype, noise: Tensor | None) -> tuple[Tensor, Tensor]:

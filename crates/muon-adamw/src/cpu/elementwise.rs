@@ -57,11 +57,8 @@ impl<'a> ElementwiseJob<'a> {
     ) -> Result<Self> {
         let order = MemoryOrder::for_walk(&momentum.own, momentum.rounds_at_random());
         let arrange = |view| order.operand(view);
-        // SAFETY: `run` is done with the momentum before it uses the reader.
-        let reader = direction.as_ref().and_then(|_| unsafe { momentum.reader() });
-        let reader = reader.map(|views| views.arranged(arrange)).transpose()?;
         let direction = direction.map(arrange).map(Stored::plain);
-        let outputs = [Some(momentum.arranged(arrange)?), direction, reader, None];
+        let outputs = [Some(momentum.arranged(arrange)?), direction, None, None];
         Ok(Self::new(options, Rule::Accumulate, order.operand(gradient), outputs))
     }
 
@@ -129,14 +126,9 @@ impl<'a> ElementwiseJob<'a> {
                 let (outputs, largest) = ([weight, first, second], largest.as_mut());
                 self.norms = adamw::step(options, step, input, outputs, largest, measure, team);
             }
-            (Rule::Accumulate, [Some(momentum), direction, reader, _]) => {
+            (Rule::Accumulate, [Some(momentum), direction, ..]) => {
                 with_real!(momentum.dtype, S => {
-                    let rule = Momentum::<S>::new(options, None);
-                    // As in a whole step, the direction comes from the codes that were stored.
-                    if reader.is_some() {
-                        rule.run::<S>(input, Some(momentum), None, team, drop);
-                    }
-                    let momentum = reader.as_mut().unwrap_or(momentum);
+                    let rule = Momentum::<S>::new(options);
                     rule.run::<S>(input, Some(momentum), direction.as_mut(), team, drop);
                 })
             }

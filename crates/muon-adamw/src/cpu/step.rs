@@ -10,8 +10,8 @@ use crate::{Result, memory};
 /// The work of one step, for [`Cpu::prepare`](super::Cpu::prepare). It advances no counter.
 #[derive(Default)]
 pub struct Jobs<'a> {
-    /// What must be done before Muon's matrices are.
-    first: Vec<ElementwiseJob<'a>>,
+    /// What must be done after Muon's matrices are.
+    later: Vec<ElementwiseJob<'a>>,
     pub(super) muon: Vec<MuonJob<'a>>,
     elementwise: Vec<ElementwiseJob<'a>>,
 }
@@ -19,7 +19,7 @@ pub struct Jobs<'a> {
 impl<'a> Jobs<'a> {
     /// Starts with these jobs.
     pub fn new(muon: Vec<MuonJob<'a>>, elementwise: Vec<ElementwiseJob<'a>>) -> Self {
-        Self { first: Vec::new(), muon, elementwise }
+        Self { later: Vec::new(), muon, elementwise }
     }
 
     /// Adds a parameter's Muon step.
@@ -32,7 +32,7 @@ impl<'a> Jobs<'a> {
         state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
     ) -> Result<()> {
         // SAFETY: both jobs stay private to `self`, and `Prepared::run` keeps their order.
-        let job = unsafe { MuonJob::step(options, parameter, gradient, state, &mut self.first) }?;
+        let job = unsafe { MuonJob::step(options, parameter, gradient, state, &mut self.later) }?;
         self.push_muon(job)
     }
 
@@ -79,7 +79,7 @@ impl<'a> Prepared<'a> {
     ) -> Result<Self> {
         let count = if measure { jobs.muon.len() + jobs.elementwise.len() } else { 0 };
         let norms = memory::collect(std::iter::repeat_n(UpdateNorms::default(), count))?;
-        let sizes = jobs.first.iter().chain(&jobs.elementwise).map(ElementwiseJob::elements);
+        let sizes = jobs.later.iter().chain(&jobs.elementwise).map(ElementwiseJob::elements);
         threads_for(threads, sizes.map(access::pass_cost).sum()).start();
         Ok(Self { jobs, schedule, measure, norms })
     }
@@ -89,13 +89,13 @@ impl<'a> Prepared<'a> {
     /// the order of their adding.
     pub fn run(self, threads: &dyn Threads) -> Vec<UpdateNorms> {
         let Self { jobs, schedule, measure, mut norms } = self;
-        let Jobs { mut first, mut muon, mut elementwise } = jobs;
+        let Jobs { mut later, mut muon, mut elementwise } = jobs;
         let run = |jobs: &mut [ElementwiseJob<'_>]| {
             let run = |job: &mut ElementwiseJob<'_>, team: Team<'_>| job.run(measure, team);
             access::for_each_tensor(threads, jobs, ElementwiseJob::elements, run);
         };
-        run(&mut first);
         schedule.run(&mut muon, &mut norms, threads);
+        run(&mut later);
         run(&mut elementwise);
         let others = norms.iter_mut().skip(muon.len()).zip(&elementwise);
         others.for_each(|(norms, job)| *norms = job.norms);

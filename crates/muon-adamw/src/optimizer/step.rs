@@ -3,7 +3,7 @@
 use super::backend::{Job, PreparedStep, StepBackend, StepState};
 use super::{Buffer, Group, MuonAdamW, OnNonFinite, State, conversion};
 use crate::memory::try_collect;
-use crate::state::{Initial, MOMENTUM, MOST_SKIPS_IN_A_ROW, REMAINDER, rounding_seed};
+use crate::state::{Initial, MOMENTS, MOST_SKIPS_IN_A_ROW, REMAINDER, rounding_seed};
 use crate::{Error, NonFinite, Result};
 
 /// What became of a step.
@@ -84,6 +84,8 @@ fn resolve<'a, 'input, B: StepBackend>(
 /// Zeros serve for a master weight too: a back end first copies each element of the parameter that
 /// differs from its rounded master, because it takes that for a write by the user.
 fn reserve_state<B: StepBackend>(backend: &B, job: &mut Job<'_, '_, B>) -> Result<()> {
+    let has_momentum =
+        [MOMENTS[0].name, MOMENTS[0].codes].iter().any(|name| job.state.stored.contains_key(name));
     for entry in &job.state.schema {
         if !job.state.stored.contains_key(entry.name) {
             let remainder = job.state.stored.get(REMAINDER);
@@ -93,7 +95,7 @@ fn reserve_state<B: StepBackend>(backend: &B, job: &mut Job<'_, '_, B>) -> Resul
                     conversion::master(entry, &weight, &*B::download(remainder)?)?
                 }
                 (Initial::Seed, _) => Buffer::new(entry, |_| rounding_seed(job.index).into())?,
-                (Initial::Graft, _) if job.state.stored.contains_key(MOMENTUM) => {
+                (Initial::Graft, _) if has_momentum => {
                     let row = [0.0, 0.0, 1.0 / (1.0 - job.options.momentum)];
                     Buffer::new(entry, |at| row[at % 3])?
                 }

@@ -3,7 +3,7 @@
 use half::bf16;
 use itertools::iproduct;
 use muon_adamw::options::{CompactMaster, Dtype, LrScale, StateDtype};
-use muon_adamw::state::{self, MASTER, MOMENTS, REMAINDER};
+use muon_adamw::state::{self, GRAFT, MASTER, MOMENTS, REMAINDER};
 use muon_adamw::{Config, Group, MuonAdamW, Options, Parameter, State, Update, Values};
 
 use crate::cases::{ALL, build};
@@ -151,6 +151,17 @@ fn a_checkpoint_resumes_exactly_in_its_own_storage_and_loads_into_any_other() {
             assert_eq!(held.len(), schema.len());
             assert!(schema.iter().all(|entry| held[entry.name].values.dtype() == entry.dtype));
         }
+    }
+}
+
+#[test]
+fn a_graft_that_is_switched_on_finds_the_momentum_in_any_storage() {
+    for storage in COMPACT {
+        let (mut optimizer, mut model) = trained(storage, None, 1);
+        optimizer.change_options(|_, options| options.lr_scale = LrScale::GraftAdamW).unwrap();
+        model.train(&mut optimizer, 3, ALL);
+        let weight = numbers(optimizer.state("tall").unwrap(), GRAFT).unwrap()[2];
+        assert!((weight * (1.0 - Options::default().momentum) - 1.0).abs() < 1e-6, "{storage:?}");
     }
 }
 

@@ -147,8 +147,8 @@ impl<'a> Strided<'a> {
         }
     }
 
-    /// Whether an earlier pass has updated it, so that what a kernel writes to it is dropped.
-    pub fn is_settled(&self) -> bool {
+    /// Whether a later pass updates it, so that what a kernel writes to it is dropped.
+    pub fn is_updated_later(&self) -> bool {
         self.encoding.is_some_and(|encoding| matches!(encoding.scheme, Scheme::Blocks(_, None)))
     }
 

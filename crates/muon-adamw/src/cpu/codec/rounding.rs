@@ -5,7 +5,6 @@ use half::{bf16, f16};
 use super::Noise;
 use crate::tensor::{Element, convert};
 
-const SIGN: u32 = 1 << 31;
 /// Float16 is converted by slices, this many at a time.
 const PIECE: usize = 256;
 
@@ -47,13 +46,13 @@ pub fn split(values: &[f32], parameter: &mut [bf16], remainder: &mut [i16]) {
 }
 
 /// The reverse of [`split`]. A weight that the user wrote moves by at most half a bfloat16 unit,
-/// and a zero not at all: a negative remainder would make it a NaN.
+/// and a zero or an infinity not at all: a remainder could make it a NaN.
 #[inline(always)]
 pub fn join(parameter: &[bf16], remainder: &[i16], values: &mut [f32]) {
     for ((value, high), &low) in values.iter_mut().zip(parameter).zip(remainder) {
         let high = u32::from(high.to_bits()) << 16;
-        let low = if high & !SIGN == 0 { 0 } else { i32::from(low) };
-        *value = f32::from_bits(high.wrapping_add_signed(low));
+        let is_kept = high << 1 == 0 || high << 1 == f32::INFINITY.to_bits() << 1;
+        *value = f32::from_bits(high.wrapping_add_signed(if is_kept { 0 } else { low.into() }));
     }
 }
 

@@ -94,10 +94,8 @@ fn alignment_in<S: Real>(
     team: Team<'_>,
 ) -> f64 {
     let (&Iteration { prescale, norm, .. }, (short, long)) = (iteration, job.matrix.sides());
-    let (momentum, direction) = match &job.momentum {
-        Some(momentum) => (&**momentum, Momentum::<S>::new(job.options, Some(prescale))),
-        None => (&job.input, Momentum::finished(prescale)),
-    };
+    let momentum = job.momentum.as_deref().unwrap_or(&job.input);
+    let direction = Momentum::<S>::again(job, prescale);
     let (count, matrices) = (short * long, [&job.input, momentum, x]);
     let expected = norm * norm * (short as f64).sqrt() / count as f64;
     let mean = mean(

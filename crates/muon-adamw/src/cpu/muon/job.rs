@@ -71,17 +71,18 @@ impl MatrixState<'_> {
 
 impl<'a> MuonJob<'a> {
     /// A whole step: accumulate the momentum, orthogonalise, and decay and update `parameter`.
-    /// Momentum in blocks is accumulated by a second job, which is pushed to `first`.
+    /// Momentum in blocks is accumulated by a second job, which is pushed to `later`. So the
+    /// direction comes from the sum before it is rounded, whose errors Newton-Schulz would enlarge.
     ///
     /// # Safety
-    /// That job must have run before this one does, and neither may outlive the other's tensors.
+    /// That job must run after this one has, and neither may outlive the other's tensors.
     #[inline(always)]
     pub(in crate::cpu) unsafe fn step(
         options: &'a Options,
         parameter: ViewMut<'a>,
         gradient: View<'a>,
         mut state: StateViews<impl FnMut(&str) -> Option<ViewMut<'a>>>,
-        first: &mut Vec<ElementwiseJob<'a>>,
+        later: &mut Vec<ElementwiseJob<'a>>,
     ) -> Result<Self> {
         let (shape, dtype) = (parameter.layout().shape(), parameter.dtype().widened());
         let geometry = Geometry::new(&shape, options)?;
@@ -94,7 +95,7 @@ impl<'a> MuonJob<'a> {
             Some(reader) => {
                 // SAFETY: it has the gradient's own lifetime.
                 let gradient = unsafe { gradient.duplicate() };
-                memory::push(first, ElementwiseJob::advance(options, gradient, views, None)?)?;
+                memory::push(later, ElementwiseJob::advance(options, gradient, views, None)?)?;
                 reader
             }
             None => views,

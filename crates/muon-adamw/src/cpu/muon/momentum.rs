@@ -20,7 +20,8 @@ pub(super) fn load<T: Real>(
 ) -> f64 {
     let (dtype, amax) = (job.dtype(), Amax::default());
     with_real!(dtype, S => {
-        let (rule, momentum) = (Momentum::<S>::new(job.options, rescale), job.momentum.as_mut());
+        let rule = rescale.map_or(Momentum::<S>::new(job.options), |by| Momentum::again(job, by));
+        let momentum = job.momentum.as_mut();
         rule.run::<T>(&job.input, momentum, Some(&mut x), team, |largest| amax.raise::<S>(largest));
     });
     amax.get()
@@ -51,28 +52,37 @@ pub(in crate::cpu) struct Momentum<S> {
 }
 
 impl<S: Real> Momentum<S> {
-    /// With `rescale` it is a second pass, and leaves M as the first pass made it.
-    pub fn new(options: &Options, rescale: Option<f64>) -> Self {
+    pub fn new(options: &Options) -> Self {
         let sign = if options.maximize { -1.0 } else { 1.0 };
         Self {
-            kept: S::from_f64(if rescale.is_none() { options.momentum } else { 1.0 }),
-            added: S::from_f64(if rescale.is_none() { sign } else { 0.0 }),
+            kept: S::from_f64(options.momentum),
+            added: S::from_f64(sign),
             of_gradient: S::from_f64(if options.nesterov { sign } else { 0.0 }),
             of_momentum: S::from_f64(if options.nesterov { options.momentum } else { 1.0 }),
-            factor: S::from_f64(rescale.unwrap_or(1.0)),
+            factor: S::from_f64(1.0),
         }
     }
 
-    /// For an input that is the finished direction.
-    pub(super) fn finished(rescale: f64) -> Self {
+    /// For a further pass, which gives the first one's direction times `rescale`, and leaves M.
+    pub(super) fn again(job: &MatrixJob<'_>, rescale: f64) -> Self {
         let [zero, one, factor] = [0.0, 1.0, rescale].map(S::from_f64);
-        Self { kept: one, added: zero, of_gradient: one, of_momentum: zero, factor }
+        let first = Self { factor, ..Self::new(job.options) };
+        match &job.momentum {
+            Some(momentum) if momentum.is_updated_later() => first,
+            Some(_) => Self { kept: one, added: zero, ..first },
+            None => Self { kept: one, added: zero, of_gradient: one, of_momentum: zero, factor },
+        }
     }
 
-    /// An element of X, from a momentum that is up to date.
+    /// An element of X.
     #[inline(always)]
     pub(super) fn scaled(self, g: S, m: S) -> S {
-        self.factor * self.direction(g, m)
+        self.factor * self.direction(g, self.advanced(g, m))
+    }
+
+    #[inline(always)]
+    fn advanced(self, g: S, m: S) -> S {
+        self.kept * m + self.added * g
     }
 
     #[inline(always)]
@@ -90,15 +100,12 @@ impl<S: Real> Momentum<S> {
         team: Team<'_>,
         finish: impl Fn(S::Bits) + Sync,
     ) {
-        let is_settled = momentum.as_ref().is_some_and(|momentum| momentum.is_settled());
-        let rule =
-            if is_settled { Self { kept: S::from_f64(1.0), added: S::ZERO, ..self } } else { self };
         match (momentum, x.map(StridedMut::write_only)) {
             (Some(m), Some(x)) => access::fold(
                 team,
                 ([input], [m], [x]),
                 #[inline(always)]
-                |largest, [g], [m], [x]| rule.accumulate::<T>(largest, g, m, x),
+                |largest, [g], [m], [x]| self.accumulate::<T>(largest, g, m, x),
                 finish,
             ),
             (None, Some(x)) => access::fold(
@@ -130,7 +137,7 @@ impl<S: Real> Momentum<S> {
     #[inline(always)]
     fn advance(self, g: &[S], m: &mut [S]) -> impl Iterator<Item = S> {
         g.iter().zip(m).map(move |(&g, m)| {
-            *m = self.kept * *m + self.added * g;
+            *m = self.advanced(g, *m);
             self.direction(g, *m)
         })
     }
