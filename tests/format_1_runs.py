@@ -6,6 +6,7 @@
 import os
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from timm.scheduler import CosineLRScheduler
@@ -16,6 +17,9 @@ from transformers.optimization import get_linear_schedule_with_warmup
 
 from muon_adamw import MuonAdamW
 
+needs_the_folders_pytorch = pytest.mark.skipif(
+    torch.__version__ < "2.16", reason="PyTorch cannot read the folders of a later release"
+)
 FOLDER = Path(__file__).parent / "fixtures" / "runs"
 SAVED_AT, END = 3, 7
 

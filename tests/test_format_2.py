@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from format_1_runs import needs_the_folders_pytorch
 from format_2_runs import END, FOLDER, RUNS, SAVED_AT, build, precise_weights, train
 from stored import distance, weight
 from torch.distributed.checkpoint.state_dict import (
@@ -40,6 +41,7 @@ def test_default_options_keep_all_that_was_saved(kind, dtype):
     assert_ends_as_saved(again_model, again, run)
 
 
+@needs_the_folders_pytorch
 def test_a_folder_opens_whole():
     model, optimizer = build("auto", "bfloat16")
     optimizer.load_distributed_checkpoint(model, FOLDER / "auto-bfloat16")

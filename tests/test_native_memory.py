@@ -45,6 +45,8 @@ weights = [torch.ones(shape) for shape in [(300, 300), *3000 * [(3, 5)]]]
 grads, momenta = ([torch.ones_like(each) for each in weights] for _ in range(2))
 options = _core.Options({**dict(_core.Options.defaults()), "algorithm": "muon"})
 cpu, outcomes = _core.Cpu(), set()
+# Older PyTorch reports its own failure to allocate a storage object as a RuntimeError.
+refusals = (MemoryError, RuntimeError) if torch.__version__ < "2.16" else MemoryError
 _, hard = resource.getrlimit(resource.RLIMIT_AS)
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 for room in (int(50_000 * 1.2**power) for power in range(66)):
@@ -55,7 +57,7 @@ for room in (int(50_000 * 1.2**power) for power in range(66)):
         lists = [_core.Jobs.step(options, *lists[:2], {_core.MOMENTUM: lists[2]}, [])]
         cpu.prepare(lists, True, 4).run()
         is_taken = True
-    except MemoryError:
+    except refusals:
         is_taken = False
     lists = None
     resource.setrlimit(resource.RLIMIT_AS, (hard, hard))

@@ -6,7 +6,17 @@ import pickle
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from format_1_runs import END, FOLDER, LAYOUTS, MODELS, SAVED_AT, SCHEDULES, build, train
+from format_1_runs import (
+    END,
+    FOLDER,
+    LAYOUTS,
+    MODELS,
+    SAVED_AT,
+    SCHEDULES,
+    build,
+    needs_the_folders_pytorch,
+    train,
+)
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from muon_adamw import MuonAdamW, audit
@@ -74,6 +84,7 @@ def test_reroute_moves_a_resumed_run_to_todays_routing(name):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", MODELS)
+@needs_the_folders_pytorch
 def test_a_distributed_checkpoint_folder_opens(name, layout):
     run, folder = saved_run(name), FOLDER / f"{name}-{layout}"
     model, optimizer, scheduler = parts = build(name, "trainer")
@@ -84,6 +95,7 @@ def test_a_distributed_checkpoint_folder_opens(name, layout):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@needs_the_folders_pytorch
 def test_that_librarys_own_functions_open_a_folder_once_the_routing_is_the_same(name):
     run, folder = saved_run(name), FOLDER / f"{name}-nested"
     model, optimizer, scheduler = parts = build(name, "trainer")
@@ -98,6 +110,7 @@ def test_that_librarys_own_functions_open_a_folder_once_the_routing_is_the_same(
     assert_ends_as_saved(parts, run)
 
 
+@needs_the_folders_pytorch
 def test_a_wrong_key_names_the_right_one():
     model, optimizer, _ = build("segmenter", "trainer")
     with pytest.raises(ValueError, match=r"key='optim'.*\['optimizer'\]"):

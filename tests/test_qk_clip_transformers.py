@@ -21,6 +21,11 @@ SIZES = {
 }
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
 LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 8, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
+FALCON_REASON = (
+    "rows of its queries and keys are not known"
+    if hasattr(transformers.models.falcon.modeling_falcon, "ALL_ATTENTION_FUNCTIONS")
+    else "computes attention in its own way"
+)
 NO_DROPOUT = {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 MODELS = {
     "gpt2": ("gpt2", {**NO_DROPOUT, "scale_attn_by_inverse_layer_idx": True}),
@@ -180,11 +185,17 @@ def test_each_row_gets_its_power_of_gamma_and_nothing_else_changes(name, powers)
             assert torch.equal(new, old[key]), key
 
 
+def checkpoint_activations(model, reentrant):
+    """Python 3.10 gets a release of transformers that has only the older name."""
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": reentrant})
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
     model = build(*MODELS["llama-grouped"])
     expected = softmax_maxima(model, tokens(0))
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpoint_activations(model, reentrant)
     clip = QKClip(model)
     model(tokens(0)).last_hidden_state.sum().backward()
     torch.testing.assert_close(stacked(clip), expected)
@@ -193,7 +204,7 @@ def test_activation_checkpointing(reentrant):
 def test_a_checkpointed_model_compiles_into_one_graph():
     model = build(*MODELS["gpt2"])
     expected = softmax_maxima(model, tokens(0))
-    model.activation_checkpointing_enable({"use_reentrant": False})
+    checkpoint_activations(model, reentrant=False)
     model.disable_input_require_grads()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     clip = QKClip(compiled)
@@ -255,7 +266,7 @@ def test_masks_in_the_form_that_gpu_kernels_take(name, monkeypatch):
         ("olmo", {"clip_qkv": 8.0}, "clamps"),
         ("gpt2", {"reorder_and_upcast_attn": True}, 'attn_implementation="sdpa"'),
         ("bloom", {}, "computes attention in its own way"),
-        ("falcon", {}, "rows of its queries and keys are not known"),
+        ("falcon", {}, FALCON_REASON),
         ("diffllama", {}, "may stand between"),
     ],
 )

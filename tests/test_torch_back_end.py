@@ -198,6 +198,8 @@ def test_fresh_memory_stays_out_of_products_that_always_read_their_addend(gpu, m
 
 @pytest.mark.parametrize("name", ["torch", "plain"])
 def test_inductor_rounds_where_eager_mode_rounds(device, name):
+    if (name, device.type) == ("plain", "cpu") and torch.__version__ < "2.11":
+        pytest.skip("the C++ code generator of Inductor fails on this graph")
     matrix = torch.randn(2, 8, 24)
     result = zeropower(matrix, compiled=True, backend=name)
     assert error(result, by_svd(matrix)) < 0.05

@@ -105,6 +105,9 @@ def small_state_resumes_and_reshards():
     full = get_optimizer_state_dict(
         model, optimizer, options=StateDictOptions(full_state_dict=True)
     )
+    if torch.__version__ < "2.16":  # It gathers uneven columns with gaps, and broadcasts the gaps.
+        for state in full["state"].values():
+            state.update({name: tensor.contiguous() for name, tensor in state.items()})
     wide = with_weights(*build(mesh_of(), state_dtype=None))
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     set_optimizer_state_dict(*wide, reloaded(full), options=options)

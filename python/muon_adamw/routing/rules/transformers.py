@@ -109,7 +109,8 @@ RULES: dict[str, Rule] = {
     "BloomAttention PersimmonAttention": lambda m: {"query_key_value": _head_by_head(m.head_dim)},
     "MiniMaxLightningAttention": lambda m: {"qkv_proj": _head_by_head(m.head_dim)},
     "CodeGenAttention": lambda m: {
-        "qkv_proj": Layout((m.embed_dim // m.mp_num,) * 3, interleaved=True)
+        # Older versions keep the number in `forward`.
+        "qkv_proj": Layout((m.embed_dim // getattr(m, "mp_num", 4),) * 3, interleaved=True)
     },
     "Phi3Attention Phi4MultimodalAttention ErgoAttention": lambda m: {
         "qkv_proj": _grouped(m.head_dim, m.config.num_attention_heads, m.config.num_key_value_heads)
