@@ -94,6 +94,16 @@ def every_view_on_a_line_of_ranks():
 
 
 @on_ranks(2)
+def the_rational_methods_on_shards_and_replicas():
+    variants = [
+        {"ns_method": "halley", "lr_scale": "graft_adamw"},
+        {"ns_method": "zolotarev", "ns_backend": "torch"},
+    ]
+    places = [(mesh_of(), [Shard(0)]), (None, None)]
+    check_against_formulas(places, variants, process_group=dist.group.WORLD)
+
+
+@on_ranks(2)
 def every_view_when_replicated_or_packed():
     check_against_formulas([(mesh_of(), [Replicate()]), (None, None)])
     if torch.__version__ >= "2.16":  # The `full_tensor` of 2.11 cannot gather this placement.
