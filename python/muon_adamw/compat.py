@@ -21,7 +21,6 @@ from . import _core
 
 foreach_add_ = torch._foreach_add_
 foreach_mul = torch._foreach_mul
-foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 foreach_sub_ = torch._foreach_sub_
 fused_adamw_ = torch._fused_adamw_

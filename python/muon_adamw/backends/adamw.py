@@ -10,8 +10,8 @@ from torch.optim.adamw import adamw
 
 from .. import _core, _storage, compat
 from .._bucket import Bucket, UpdateNorms
-from .._tensors import owns_memory, squared_norm
-from . import compact
+from .._tensors import owns_memory
+from . import compact, elementwise
 from .protocol import Operation
 
 FUSED_DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -84,12 +84,11 @@ def _update(bucket: Bucket, rows: list[Row], needs_cast: bool, measure: bool) ->
         if needs_cast:
             grads, given = [torch.empty_like(weight) for weight in weights], grads
             compat.copy_all(grads, given)
-        before = list(compat.foreach_mul(weights, 1)) if measure else []
-        _run_kernel(bucket, counts, [weights, grads, *moments])
+        write = partial(_run_kernel, bucket, counts, [weights, grads, *moments])
         if measure:
-            size = squared_norm(before)
-            compat.foreach_sub_(before, weights)
-            norms.append(bucket.norms(squared_norm(before), size))
+            norms.append(bucket.norms(*elementwise.measured(weights, write)))
+        else:
+            write()
     return norms
 
 

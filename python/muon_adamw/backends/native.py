@@ -27,7 +27,7 @@ class NativeBackend:
 
     def prepare(self, buckets: list[Bucket], measure: bool) -> list[Operation]:
         own = list(filter(_has_kernel, buckets))
-        others = [adamw.prepare(bucket, measure) for bucket in buckets if bucket not in own]
+        others = [adamw.prepare(bucket, measure) for bucket in buckets if not _has_kernel(bucket)]
         jobs = [
             _core.Jobs.step(b.options, b.grad_views, b.views(b.params, "weight"), *_state(b))
             for b in own
