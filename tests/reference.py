@@ -154,14 +154,18 @@ class Muon:
     def graft(self, at, gradient, u, o):
         get = self.options.get
         mu, beta2 = get("momentum", 0.95), get("betas", (0.9, 0.95))[1]
-        v, t, w = self.grafts.get(at, (0.0, 0, 1 / (1 - mu) if self.steps else 0.0))
-        v, t, w = beta2 * v + (1 - beta2) * float(gradient.square().mean()), t + 1, mu * w + 1
-        self.grafts[at] = v, t, w
-        average = u / (1 + mu * w if get("nesterov", True) else w)
-        if not (norm := float(average.norm())):
-            return 0.0
-        rms, alignment = norm / math.sqrt(u.numel()), float((average / norm * o).sum())
-        root = max(math.sqrt(v / (1 - beta2**t)), rms)
-        damping = min(max(rms / root * math.sqrt((1 + mu) / (1 - mu)), 0.5), 1)
-        factor = 0.9 * damping * norm / ((root + get("eps", 1e-8)) * alignment)
-        return min(factor, math.sqrt(t * max(u.shape)))
+        v, t, usual = self.grafts.get(at, (0.0, round(10 / (1 - mu)) if self.steps else 0, 3.0))
+        t, square = t + 1, float(gradient.square().mean())
+        v = beta2 * v + (1 - (beta2 if v else beta2**t)) * square
+        weights = mu ** torch.arange(t, dtype=torch.float64)  # Of each gradient, the latest first.
+        if get("nesterov", True):
+            weights = mu * weights + (torch.arange(t) == 0)
+        weights, size = weights / float(total := weights.sum()), 0.0
+        if norm := float((average := u / total).norm()):
+            rms, alignment = norm / math.sqrt(u.numel()), float((average / norm * o).sum())
+            root = max(math.sqrt(v / (1 - beta2**t)), rms) + get("eps", 1e-8)
+            damping = min(max((rms / (1.1 * root * float(weights.norm()))) ** 3, 0.5), 1)
+            factor = damping * norm / (root * alignment)
+            size = min(factor / math.sqrt(max(u.shape)), 1.1 * usual + 0.03)
+        self.grafts[at] = v, t, 0.9 * usual + 0.1 * size if square else usual
+        return size * math.sqrt(max(u.shape))

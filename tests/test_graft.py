@@ -5,7 +5,7 @@ import reference
 import torch
 from runs import assert_same, hybrid, muon, parameter, params_of, snapshot, train
 
-from muon_adamw import MuonAdamW
+from muon_adamw import AutoMuonAdamW, MuonAdamW
 
 GRAFT = {"lr_scale": "graft_adamw", "betas": (0.9, 0.999), "momentum": 0.9, "lr": 0.01}
 
@@ -87,22 +87,67 @@ def descents_against_adamw(backend, gradients, **options):
     return shares
 
 
-def test_a_steady_gradient_descends_nine_tenths_as_far_as_under_adamw(backend):
+def test_a_steady_gradient_descends_as_far_as_under_adamw(backend):
     shares = descents_against_adamw(backend, [0.03 * torch.randn(16, 32).sign()] * 6)
-    assert shares[1:] == pytest.approx([0.9] * 5, rel=1e-3)  # The first step is at its limit.
+    # One gradient cannot be told from noise.
+    assert shares == pytest.approx([1.1**-3] + [1] * 5, rel=1e-3)
 
 
-def test_gradients_that_cancel_descend_half_as_far_as_steady_ones(backend):
+def test_gradients_that_cancel_descend_half_as_far_as_under_adamw(backend):
     gradient = 0.03 * torch.randn(16, 32).sign()
     shares = descents_against_adamw(backend, [gradient, -gradient] * 20, nesterov=False)
-    assert shares[-2:] == pytest.approx([0.45] * 2, rel=1e-3)
+    assert shares[-2:] == pytest.approx([0.5] * 2, rel=1e-3)
 
 
-def test_the_limit_on_a_gradient_of_rank_one_grows_as_the_root_of_the_steps(backend):
+def sizes(backend, gradients, **options):
+    """The spectral norm of each update, in units of the learning rate."""
+    updates = (ours for ours, _ in follow(gradients, ns_backend=backend, **options))
+    return [float(torch.linalg.matrix_norm(update, 2)) / GRAFT["lr"] for update in updates]
+
+
+def test_the_first_step_on_a_gradient_of_rank_one_is_limited(backend):
     gradient = torch.randn(32, 1) * torch.randn(1, 64)
-    direction = reference.by_svd(gradient.cpu().double())
-    for step, (ours, _) in enumerate(follow([gradient] * 9, ns_backend=backend), start=1):
-        assert reference.error(ours, -GRAFT["lr"] * (step * 64) ** 0.5 * direction) < 1e-3
+    gain = float(torch.linalg.matrix_norm(reference.by_svd(gradient.cpu().double()), 2))
+    assert sizes(backend, [gradient]) == pytest.approx([3.33 * 8 * gain], rel=1e-3)
+
+
+def test_a_direction_that_blows_up_does_not_lengthen_the_step(backend):
+    unstable = torch.randn(32, 1) * torch.randn(1, 64)
+    growing = [torch.randn(32, 64) + (-2) ** step * unstable for step in range(8)]
+    found = sizes(backend, [torch.randn(32, 64) for _ in range(80)] + growing)
+    assert max(found[80:]) < 1.5 * max(found[70:80])
+
+
+def test_an_expert_wakes_with_steps_as_long_as_before(backend):
+    gradient = torch.randn(16, 32)
+    busy = [gradient + torch.randn(16, 32) for _ in range(60)]
+    found = sizes(backend, busy + [0 * gradient] * 100 + busy[:20])
+    assert found[159] < 1e-3 * found[59]
+    assert found[-1] > 0.8 * found[59]
+
+
+def test_a_run_at_a_constant_rate_without_clipping_has_no_large_spike():
+    """A small regression, at a rate that is near the highest that AdamW bears."""
+
+    def late_losses(optimizer_class, seed):
+        torch.manual_seed(seed)
+        layers = [torch.nn.Linear(size, 48) for size in (8, 48, 48)]
+        hidden = [each for layer in layers for each in (layer, torch.nn.ReLU())]
+        model = torch.nn.Sequential(*hidden, torch.nn.Linear(48, 1))
+        optimizer, losses = optimizer_class(model.parameters(), lr=0.02), []
+        for inputs in torch.randn(600, 64, 8):
+            targets = inputs[:, :1] + inputs[:, 1:2].sin() * inputs[:, 2:3] / 4
+            optimizer.zero_grad()
+            (loss := torch.nn.functional.mse_loss(model(inputs), targets)).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses[200:]
+
+    ours, theirs = (
+        max(max(late_losses(each, seed)) for seed in range(3))
+        for each in (AutoMuonAdamW, torch.optim.AdamW)
+    )
+    assert ours < 3 * theirs
 
 
 def test_an_idle_expert_comes_to_rest_and_wakes_with_a_bounded_step(backend):

@@ -8,7 +8,7 @@ FORMAT_KEY: str
 FORMAT_VERSION: int
 MOMENTUM: str
 ROW_MOMENT: str
-GRAFT: str  # a row for each matrix: second moment, its updates, weight of the momentum sum
+GRAFT: str  # a row for each matrix: second moment, steps, average size of the updates
 GRADIENT_MEAN_SQUARE: str  # no state: what the graft needs beside finished directions
 MASTER: str
 REMAINDER: str
@@ -20,8 +20,11 @@ STATE_NAMES: list[str]  # every entry that any options can ask for
 COUNTERS: list[str]
 MOST_SKIPS_IN_A_ROW: int
 NORMUON_EPS: float
-GRAFT_FACTOR: float
+GRAFT_AVERAGING: float
+GRAFT_GROWTH: float
 GRAFT_MIN_DAMPING: float
+GRAFT_SIGNAL: float
+GRAFT_SLACK: float
 
 @final
 class Geometry:
@@ -36,7 +39,7 @@ class StateEntry:
     name: str
     shape: list[int]
     dtype: str
-    # "graft" is zeros, but for a last column of 1 / (1 - momentum) where momentum exists already.
+    # "graft" has `first_graft_row` in every row.
     # "seed" is `rounding_seed` of the parameter's position in its optimizer.
     initial: Literal["zeros", "parameter", "graft", "seed"]
     # "per_row" and "per_matrix" are whole on every rank, and each matrix's owner updates its part.
@@ -166,6 +169,7 @@ class Plan:
     def local_tasks(self, rank: int) -> list[Task]: ...
     def rounds(self, rank: int) -> list[list[Task]]: ...
 
+def first_graft_row(momentum: float, has_momentum: bool) -> list[float]: ...
 def rounding_seed(position: int) -> int: ...
 def task_options(options: Options, count: int) -> Options: ...
 def update_dtype(options: Options, state: str) -> str: ...

@@ -135,8 +135,10 @@ def completed(
             new.copy_(parameter.detach())
         elif entry.initial == "seed":
             new.fill_(_core.rounding_seed(position))
+        elif entry.initial == "graft":
+            has_momentum = moment_of(state, _core.MOMENTUM) is not None
+            for at, value in enumerate(_core.first_graft_row(options.momentum, has_momentum)):
+                new[:, at] = value
         else:
             new.zero_()
-        if entry.initial == "graft" and moment_of(state, _core.MOMENTUM) is not None:
-            new[:, 2] = 1 / (1 - options.momentum)  # The weight of a long sum.
     return state | added

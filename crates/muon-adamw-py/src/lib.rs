@@ -29,7 +29,7 @@ mod _core {
         layouts::{find_irregular, find_overlap, is_dense, may_overlap_itself, sort_active},
         options::{PyGeometry, PyOptions},
         routing::{Decisions, Route, RoutingError, audit, route},
-        schema::{StateEntry, rounding_seed},
+        schema::{StateEntry, first_graft_row, rounding_seed},
         sharding::{PyBlock, PyPlan, PySharding, PyTask, task_options, update_dtype},
         step::{Jobs, Prepared},
         tensors::Tensors,
@@ -57,8 +57,11 @@ mod _core {
         module.add("COUNTERS", state::COUNTERS)?;
         module.add("MOST_SKIPS_IN_A_ROW", state::MOST_SKIPS_IN_A_ROW)?;
         module.add("NORMUON_EPS", muon_adamw::cpu::NORMUON_EPS)?;
-        module.add("GRAFT_FACTOR", muon_adamw::cpu::GRAFT_FACTOR)?;
+        module.add("GRAFT_AVERAGING", muon_adamw::cpu::GRAFT_AVERAGING)?;
+        module.add("GRAFT_GROWTH", muon_adamw::cpu::GRAFT_GROWTH)?;
         module.add("GRAFT_MIN_DAMPING", muon_adamw::cpu::GRAFT_MIN_DAMPING)?;
+        module.add("GRAFT_SIGNAL", muon_adamw::cpu::GRAFT_SIGNAL)?;
+        module.add("GRAFT_SLACK", muon_adamw::cpu::GRAFT_SLACK)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

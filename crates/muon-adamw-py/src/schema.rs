@@ -8,6 +8,11 @@ pub fn rounding_seed(position: usize) -> i32 {
     muon_adamw::state::rounding_seed(position)
 }
 
+#[pyfunction]
+pub fn first_graft_row(momentum: f64, has_momentum: bool) -> [f64; 3] {
+    muon_adamw::state::first_graft_row(momentum, has_momentum)
+}
+
 #[pyclass(frozen, get_all, module = "muon_adamw._core")]
 pub struct StateEntry {
     name: &'static str,

@@ -9,7 +9,7 @@ use crate::{Error, Result, state};
 /// The group entry that holds [`FORMAT_VERSION`]. It also marks a checkpoint as ours.
 pub const FORMAT_KEY: &str = "muon_adamw_format";
 /// The version of the checkpoint format that this release writes.
-pub const FORMAT_VERSION: usize = 3;
+pub const FORMAT_VERSION: usize = 4;
 
 /// Options that give the state its meaning.
 pub(crate) const STRUCTURE: [&str; 5] =

@@ -13,8 +13,8 @@ use crate::{Error, Result};
 pub const MOMENTUM: &str = "momentum_buffer";
 /// NorMuon's mean square of each row, over all matrices of the parameter.
 pub const ROW_MOMENT: &str = "row_second_moment";
-/// The graft's row for each matrix: the second moment v, the number t of its updates, and the
-/// weight w of the momentum sum.
+/// The graft's row for each matrix: the second moment v, the number t of steps, and the average
+/// size of its updates.
 pub const GRAFT: &str = "graft_statistics";
 /// No state, but given with it where the gradient is not at hand: each matrix's mean(G²).
 pub const GRADIENT_MEAN_SQUARE: &str = "gradient_mean_square";
@@ -99,7 +99,7 @@ pub enum Initial {
     Zeros,
     /// A copy of the parameter.
     Parameter,
-    /// Zeros, but for a last column of 1 / (1 − μ) if the parameter has momentum already.
+    /// The [`first_graft_row`] for each matrix.
     Graft,
     /// The parameter's [`rounding_seed`].
     Seed,
@@ -234,6 +234,13 @@ pub(crate) fn scales_shape(parameter: &[usize]) -> [usize; 2] {
 pub fn rounding_seed(position: usize) -> i32 {
     // Multiples of 2³² / φ keep the counters of all parameters far apart.
     (position as u32).wrapping_mul(0x9E37_79B9) as i32
+}
+
+/// What [`GRAFT`] starts with. Momentum that a parameter has already counts as a long sum.
+pub fn first_graft_row(momentum: f64, has_momentum: bool) -> [f64; 3] {
+    let steps = if has_momentum { (10.0 / (1.0 - momentum)).round() } else { 0.0 };
+    // Fine-tuning at a low rate needs first updates of about three times Adam's size.
+    [0.0, steps, 3.0]
 }
 
 /// The name of every entry that any options can ask for. A step drops those that its [`schema`]

@@ -2,7 +2,9 @@
 
 use candle_core::{Result, Tensor};
 use muon_adamw::Options;
-use muon_adamw::cpu::{GRAFT_FACTOR, GRAFT_MIN_DAMPING};
+use muon_adamw::cpu::{
+    GRAFT_AVERAGING, GRAFT_GROWTH, GRAFT_MIN_DAMPING, GRAFT_SIGNAL, GRAFT_SLACK,
+};
 
 use super::iteration::factored;
 
@@ -18,38 +20,54 @@ pub(super) fn rescale(
     let [_, peak, norm] = factored(gradients)?;
     let mean_square = (peak * (norm / ((rows * columns) as f64).sqrt())?)?.sqr()?;
     let old = |column| statistics.narrow(2, column, 1);
-    let v = ((old(0)? * beta)? + (mean_square * (1.0 - beta))?)?;
-    let new = [v, (old(1)? + 1.0)?, old(2)?.affine(options.momentum, 1.0)?];
+    let (v, t, usual) = (old(0)?, (old(1)? + 1.0)?, old(2)?);
+    // The first gradient stands for all steps so far.
+    let first = (&mean_square * one_less_power(beta, &t)?)?;
+    let v = v.eq(0.0)?.where_cond(&first, &((&v * beta)? + (&mean_square * (1.0 - beta))?)?)?;
 
+    let [short, long] = [rows.min(columns), rows.max(columns)].map(|side| (side as f64).sqrt());
     let [unit, peak, norm] = factored(directions)?;
     let alignment = ((unit * &*updates)?.sum_keepdim(2)?.sum_keepdim(1)? / &norm)?;
-    let factor = rule(options, &new, [rows, columns], &(peak * norm)?, &alignment)?;
+    let rms = (peak * (norm / (short * long))?)?;
+    let size = size(options, [&v, &t, &usual], &rms, &(alignment / short)?)?;
+    let averaged = (&usual + ((&size - &usual)? * GRAFT_AVERAGING)?)?;
+    // A zero gradient, as of an expert without tokens, says nothing about the usual size.
+    let new = [v, t, mean_square.eq(0.0)?.where_cond(&usual, &averaged)?];
+    let factor = (size * long)?;
     // A product would keep a NaN.
     let moves = factor.gt(0.0)?.broadcast_as(updates.shape())?;
     *updates = moves.where_cond(&updates.broadcast_mul(&factor)?, &updates.zeros_like()?)?;
     Tensor::cat(&new, 2)
 }
 
-/// The factor on O that makes its first-order descent about Adam's, with one second moment for the
-/// matrix. This is grafting (Agarwal et al.), and the floor on √v̂ is Adafactor's update clipping
-/// (Shazeer and Stern). `norm` is ‖U‖, and `alignment` is ⟨X, O⟩.
-fn rule(
+/// 1 − baseᵗ, as 2h / (1 + h), which keeps its digits near 0. candle has no expm1.
+fn one_less_power(base: f64, t: &Tensor) -> Result<Tensor> {
+    let h = (t * (-0.5 * base.ln()))?.tanh()?;
+    (&h * 2.0)? / (&h + 1.0)?
+}
+
+/// The factor on O over the root of the longer side, by the formulas of docs/auto.md. `rms` is that
+/// of U, and `alignment` is ⟨X, O⟩ over the root of the shorter side.
+fn size(
     options: &Options,
-    [v, t, w]: &[Tensor; 3],
-    [rows, columns]: [usize; 2],
-    norm: &Tensor,
+    [v, t, usual]: [&Tensor; 3],
+    rms: &Tensor,
     alignment: &Tensor,
 ) -> Result<Tensor> {
-    let weight = if options.nesterov { &w.affine(options.momentum, 1.0)? } else { w };
-    let norm = (norm / weight)?;
-    let rms = (&norm / ((rows * columns) as f64).sqrt())?;
-    // 1 − β₂ᵗ = 2h / (1 + h), which keeps its digits near 0. candle has no expm1.
-    let h = (t * (-0.5 * options.betas[1].ln()))?.tanh()?;
-    let root = (v.sqrt()? * ((&h + 1.0)? / (&h * 2.0)?)?.sqrt()?)?.maximum(&rms)?;
-    let noise = ((1.0 - options.momentum) / (1.0 + options.momentum)).sqrt();
-    let damping = ((rms / &root)? / noise)?.clamp(GRAFT_MIN_DAMPING, 1.0)?;
-    let factor = (((norm * GRAFT_FACTOR)? * damping)? / ((root + options.eps)? * alignment)?)?;
-    let limit = (t * rows.max(columns) as f64)?.sqrt()?;
-    let is_valid = (alignment.gt(0.0)? * factor.lt(f64::INFINITY)?)?;
-    is_valid.where_cond(&factor.minimum(&limit)?, &factor.zeros_like()?)
+    let mu = options.momentum;
+    // The sums of the weights that U gives the gradients, and of their squares.
+    let sum_of_powers = |base: f64| one_less_power(base, t)? / (1.0 - base);
+    let (mut weight, mut squares) = (sum_of_powers(mu)?, sum_of_powers(mu * mu)?);
+    if options.nesterov {
+        (weight, squares) = (weight.affine(mu, 1.0)?, squares.affine(mu * mu, 1.0 + 2.0 * mu)?);
+    }
+    let average = (rms / weight)?;
+    let root = (v.sqrt()? / one_less_power(options.betas[1], t)?.sqrt()?)?.maximum(&average)?;
+    let root = (root + options.eps)?;
+    let signal = ((rms / &root)? / (squares.sqrt()? * GRAFT_SIGNAL)?)?;
+    let damping = signal.powf(3.0)?.clamp(GRAFT_MIN_DAMPING, 1.0)?;
+    let size = ((damping * average)? / (root * alignment)?)?;
+    let limit = usual.affine(GRAFT_GROWTH, GRAFT_SLACK)?;
+    let is_valid = (alignment.gt(0.0)? * size.lt(f64::INFINITY)?)?;
+    is_valid.where_cond(&size.minimum(&limit)?, &size.zeros_like()?)
 }

@@ -22,7 +22,10 @@ pub use adamw::AdamWFactors;
 pub use amax::amax;
 pub use elementwise::ElementwiseJob;
 pub use gemm::int16::InstructionSet;
-pub use muon::{GRAFT_FACTOR, GRAFT_MIN_DAMPING, MuonJob, NORMUON_EPS};
+pub use muon::{
+    GRAFT_AVERAGING, GRAFT_GROWTH, GRAFT_MIN_DAMPING, GRAFT_SIGNAL, GRAFT_SLACK, MuonJob,
+    NORMUON_EPS,
+};
 pub use norms::UpdateNorms;
 pub use parallel::{Pool, Threads};
 pub use rational::rational_of_grams;

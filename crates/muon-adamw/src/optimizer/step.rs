@@ -3,7 +3,9 @@
 use super::backend::{Job, PreparedStep, StepBackend, StepState};
 use super::{Buffer, Group, MuonAdamW, OnNonFinite, State, conversion};
 use crate::memory::try_collect;
-use crate::state::{Initial, MOMENTS, MOST_SKIPS_IN_A_ROW, REMAINDER, rounding_seed};
+use crate::state::{
+    Initial, MOMENTS, MOST_SKIPS_IN_A_ROW, REMAINDER, first_graft_row, rounding_seed,
+};
 use crate::{Error, NonFinite, Result};
 
 /// What became of a step.
@@ -95,8 +97,8 @@ fn reserve_state<B: StepBackend>(backend: &B, job: &mut Job<'_, '_, B>) -> Resul
                     conversion::master(entry, &weight, &*B::download(remainder)?)?
                 }
                 (Initial::Seed, _) => Buffer::new(entry, |_| rounding_seed(job.index).into())?,
-                (Initial::Graft, _) if has_momentum => {
-                    let row = [0.0, 0.0, 1.0 / (1.0 - job.options.momentum)];
+                (Initial::Graft, _) => {
+                    let row = first_graft_row(job.options.momentum, has_momentum);
                     Buffer::new(entry, |at| row[at % 3])?
                 }
                 _ => Buffer::new(entry, |_| 0.0)?,

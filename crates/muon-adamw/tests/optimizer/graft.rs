@@ -94,7 +94,7 @@ fn a_first_step_descends_by_the_same_share_of_any_gradient() {
         let of_rank_one = (0..noise.len()).map(|at| noise[at / columns] * noise[at % columns]);
         let with_outlier = [&[1e4], &noise[1..]].concat();
         for gradient in [of_rank_one.collect(), with_outlier, noise] {
-            // This makes the update a hundredth as long, and so keeps it below its limit.
+            // This makes the update a hundredth as long, which is damped to half, and below its limit.
             let eps = 99.0 * norm(&gradient) / (gradient.len() as f64).sqrt();
             let options = Options { muon_split_sizes: None, eps, ..grafted() };
             let groups = [Group::muon(options, [Parameter::new("w", &[rows, columns])])];
@@ -103,7 +103,7 @@ fn a_first_step_descends_by_the_same_share_of_any_gradient() {
             assert_eq!(outcome, Ok(Outcome::Taken));
             let descent: f64 = weight.iter().zip(&gradient).map(|(&w, g)| -f64::from(w) * g).sum();
             let share = descent / norm(&gradient) / (gradient.len() as f64).sqrt();
-            assert!((share / 0.009 - 1.0).abs() < 2e-3, "{rows}x{columns}: {share}");
+            assert!((share / 0.005 - 1.0).abs() < 2e-3, "{rows}x{columns}: {share}");
         }
     }
 }

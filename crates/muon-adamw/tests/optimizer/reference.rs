@@ -38,17 +38,32 @@ fn newton_schulz(mut x: Matrix, options: &Options) -> Matrix {
 }
 
 /// The factor on O, from one matrix's gradient, direction, O and longer side.
-fn graft([v, t, w]: &mut [f64; 3], [g, u, o]: [&[f64]; 3], side: f64, options: &Options) -> f64 {
+fn graft(
+    [v, t, usual]: &mut [f64; 3],
+    [g, u, o]: [&[f64]; 3],
+    side: f64,
+    options: &Options,
+) -> f64 {
     let (mu, beta, count) = (options.momentum, options.betas[1], g.len() as f64);
-    *v = beta * *v + (1.0 - beta) * (norm(g) / count.sqrt()).powi(2);
-    (*t, *w) = (*t + 1.0, mu * *w + 1.0);
-    let (size, corrected) = (norm(u), *v / (1.0 - beta.powf(*t)));
-    let average = size / if options.nesterov { 1.0 + mu * *w } else { *w };
-    let alignment: f64 = u.iter().zip(o).map(|(u, o)| u / size * o).sum();
-    let root = corrected.sqrt().max(average / count.sqrt());
-    let damping = (average / root * ((1.0 + mu) / (1.0 - mu) / count).sqrt()).clamp(0.5, 1.0);
-    let factor = 0.9 * damping * average / ((root + options.eps) * alignment);
-    if alignment > 0.0 { factor.min((*t * side).sqrt()) } else { 0.0 }
+    let square = (norm(g) / count.sqrt()).powi(2);
+    *t += 1.0;
+    *v = beta * *v + (1.0 - beta.powf(if *v == 0.0 { *t } else { 1.0 })) * square;
+    // Of each gradient, the latest first.
+    let weight = |age| match options.nesterov {
+        true => mu.powi(age + 1) + f64::from(age == 0),
+        false => mu.powi(age),
+    };
+    let weights: Vec<f64> = (0..*t as i32).map(weight).collect();
+    let (length, total) = (norm(u), weights.iter().sum::<f64>());
+    let alignment: f64 = u.iter().zip(o).map(|(u, o)| u / length * o).sum();
+    let root = (*v / (1.0 - beta.powf(*t))).sqrt().max(length / total / count.sqrt()) + options.eps;
+    let damping = (length / (1.1 * root * norm(&weights) * count.sqrt())).powi(3).clamp(0.5, 1.0);
+    let factor = damping * length / total / (root * alignment);
+    let size = if alignment > 0.0 { (factor / side.sqrt()).min(1.1 * *usual + 0.03) } else { 0.0 };
+    if square > 0.0 {
+        *usual = 0.9 * *usual + 0.1 * size;
+    }
+    size * side.sqrt()
 }
 
 /// For each independent matrix, the row-major indices of its entries in the parameter.
@@ -81,7 +96,7 @@ pub struct Reference {
     first: Vec<f64>,
     second: Vec<f64>,
     largest: Vec<f64>,
-    /// The graft's v, t and w, by the first index of the matrix.
+    /// The graft's v, t and usual size, by the first index of the matrix.
     graft: BTreeMap<usize, [f64; 3]>,
 }
 
@@ -153,7 +168,8 @@ impl Reference {
                 LrScale::Spectral => (rows / columns).sqrt(),
                 LrScale::None => 1.0,
                 LrScale::GraftAdamW => {
-                    let start = [0.0, 0.0, if self.steps > 1 { 1.0 / (1.0 - mu) } else { 0.0 }];
+                    let steps = if self.steps > 1 { (10.0 / (1.0 - mu)).round() } else { 0.0 };
+                    let start = [0.0, steps, 3.0];
                     let statistics = self.graft.entry(indices[0][0]).or_insert(start);
                     let g: Vec<f64> = indices.iter().flatten().map(|&at| gradient[at]).collect();
                     let u: Vec<f64> = indices.iter().flatten().map(direction).collect();

@@ -160,8 +160,8 @@ fn a_graft_that_is_switched_on_finds_the_momentum_in_any_storage() {
         let (mut optimizer, mut model) = trained(storage, None, 1);
         optimizer.change_options(|_, options| options.lr_scale = LrScale::GraftAdamW).unwrap();
         model.train(&mut optimizer, 3, ALL);
-        let weight = numbers(optimizer.state("tall").unwrap(), GRAFT).unwrap()[2];
-        assert!((weight * (1.0 - Options::default().momentum) - 1.0).abs() < 1e-6, "{storage:?}");
+        let steps = numbers(optimizer.state("tall").unwrap(), GRAFT).unwrap()[1];
+        assert_eq!(steps, 200.0 + 3.0, "{storage:?}");
     }
 }
 

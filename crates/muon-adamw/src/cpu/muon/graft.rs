@@ -10,35 +10,50 @@ use crate::cpu::real::{Real, with_real};
 use crate::options::Options;
 use crate::state::{GRADIENT_MEAN_SQUARE, GRAFT};
 
-/// The update's first-order descent, as a share of ‖Û‖² / √v̂.
-pub const GRAFT_FACTOR: f64 = 0.9;
+/// The damping starts where the direction is this many times as large as an average of pure noise.
+pub const GRAFT_SIGNAL: f64 = 1.1;
 /// What is left of the update, at least, when successive gradients cancel. Without a floor, the v̂
-/// that a spike leaves would slow a matrix by its square.
+/// that a spike leaves would all but stop a matrix.
 pub const GRAFT_MIN_DAMPING: f64 = 0.5;
+/// An update's size is at most this many times its running average, plus [`GRAFT_SLACK`].
+pub const GRAFT_GROWTH: f64 = 1.1;
+/// Lets updates that have become tiny grow again.
+pub const GRAFT_SLACK: f64 = 0.03;
+/// The weight of the latest size in its running average.
+pub const GRAFT_AVERAGING: f64 = 0.1;
 
-/// The average of mean(G²), the number of steps, and the sum of the momentum's weights.
-pub(super) type Statistics = [f64; 3];
+/// A matrix's row of the state, in the middle of a step.
+#[derive(Clone, Copy)]
+pub(super) struct Statistics {
+    /// The average of mean(G²).
+    v: f64,
+    /// The number of steps.
+    t: f64,
+    /// The average size of the earlier updates.
+    usual: f64,
+    /// Whether the gradient is zero, as for an expert without tokens. That leaves `usual` as it is.
+    is_idle: bool,
+}
 
-/// The factor on O that makes its first-order descent about Adam's, with one second moment for the
-/// matrix. This is grafting (Agarwal et al.), and the floor on √v̂ is Adafactor's update clipping
-/// (Shazeer and Stern). `norm` is ‖U‖, and `alignment` is ⟨X, O⟩.
-fn rule(
-    options: &Options,
-    [v, t, w]: Statistics,
-    shape: [usize; 2],
-    norm: f64,
-    alignment: f64,
-) -> f64 {
-    let norm = norm / if options.nesterov { 1.0 + options.momentum * w } else { w };
-    let rms = norm / ((shape[0] * shape[1]) as f64).sqrt();
-    let root = (v / (1.0 - options.betas[1].powf(t))).sqrt().max(rms);
-    // An average below that of pure noise has no signal to repay a step longer than Adam's.
-    let noise = ((1.0 - options.momentum) / (1.0 + options.momentum)).sqrt();
-    let damping = (rms / root / noise).clamp(GRAFT_MIN_DAMPING, 1.0);
-    let factor = GRAFT_FACTOR * damping * norm / ((root + options.eps) * alignment);
-    // The first steps follow a few batches' noise. This gives a full-rank O an RMS of √t.
-    let limit = (t * shape[0].max(shape[1]) as f64).sqrt();
-    if alignment > 0.0 && factor.is_finite() { factor.min(limit) } else { 0.0 }
+/// The update's size, which is the factor on O over the root of the longer side. It makes the
+/// first-order descent about Adam's, with one second moment for the matrix. This is grafting
+/// (Agarwal et al.), and the floor on √v̂ is Adafactor's update clipping (Shazeer and Stern).
+/// `rms` is that of U, and `alignment` is ⟨X, O⟩ over the root of the shorter side.
+fn size(options: &Options, statistics: Statistics, rms: f64, alignment: f64) -> f64 {
+    let (Statistics { v, t, usual, .. }, mu) = (statistics, options.momentum);
+    // The sums of the weights that U gives the gradients, and of their squares.
+    let [mut weight, mut squares] = [mu, mu * mu].map(|by| (1.0 - by.powf(t)) / (1.0 - by));
+    if options.nesterov {
+        (weight, squares) = (1.0 + mu * weight, 1.0 + 2.0 * mu + mu * mu * squares);
+    }
+    let root = (v / (1.0 - options.betas[1].powf(t))).sqrt().max(rms / weight) + options.eps;
+    // A direction no larger than noise has no signal to repay a step longer than Adam's.
+    let signal = rms / root / (GRAFT_SIGNAL * squares.sqrt());
+    let damping = signal.powi(3).clamp(GRAFT_MIN_DAMPING, 1.0);
+    let size = damping * (rms / weight) / (root * alignment);
+    // One direction that blows up would otherwise lengthen the step in all the others.
+    let limit = GRAFT_GROWTH * usual + GRAFT_SLACK;
+    if alignment > 0.0 && size.is_finite() { size.min(limit) } else { 0.0 }
 }
 
 /// A window's part of the matrix's mean(G²), if the graft needs it.
@@ -53,27 +68,36 @@ pub(super) fn squares(job: &mut MatrixJob<'_>, window: &Window, team: Team<'_>) 
     share * with_real!(job.dtype(), S => mean(team, [&gradient], count, v, |[g]: [S; 1]| g * g))
 }
 
-/// Updates the matrix's statistics from its [`squares`], and returns them. `None` without the graft.
+/// Updates v and t from the matrix's [`squares`], and returns its statistics. `None` without the
+/// graft.
 pub(super) fn advance(job: &mut MatrixJob<'_>, squares: f64) -> Option<Statistics> {
-    let options = job.options;
+    let beta = job.options.betas[1];
     let given = job.state.get(GRADIENT_MEAN_SQUARE).map(|mut given| given.value(0, 0));
     let mut row = job.state.get(GRAFT)?;
-    let (beta, [v, t, w]) = (options.betas[1], [0, 1, 2].map(|column| row.value(0, column)));
+    let [v, t, usual] = [0, 1, 2].map(|column| row.value(0, column));
+    // The first gradient stands for all steps so far.
+    let share = 1.0 - if v == 0.0 { beta.powf(t + 1.0) } else { beta };
     let mean_square = given.unwrap_or(squares);
-    let new = [beta * v + (1.0 - beta) * mean_square, t + 1.0, options.momentum * w + 1.0];
-    (0..3).for_each(|column| row.set_value(0, column, new[column]));
-    Some(new)
+    let (v, t) = (beta * v + share * mean_square, t + 1.0);
+    row.set_value(0, 0, v);
+    row.set_value(0, 1, t);
+    Some(Statistics { v, t, usual, is_idle: mean_square == 0.0 })
 }
 
-/// The factor on O, given ⟨X, O⟩.
+/// The factor on O, given ⟨X, O⟩. It stores the average size, which a second call leaves as it is.
 pub(super) fn factor(
-    job: &MatrixJob<'_>,
-    statistics: Statistics,
+    job: &mut MatrixJob<'_>,
+    statistics @ Statistics { usual, is_idle, .. }: Statistics,
     iteration: &Iteration<'_>,
     alignment: f64,
 ) -> f64 {
-    let shape = [job.matrix.rows, job.matrix.columns];
-    rule(job.options, statistics, shape, iteration.norm / iteration.prescale, alignment)
+    let [short, long] = <[usize; 2]>::from(job.matrix.sides()).map(|side| (side as f64).sqrt());
+    let rms = iteration.norm / iteration.prescale / (short * long);
+    let size = size(job.options, statistics, rms, alignment / short);
+    if let Some(mut row) = job.state.get(GRAFT).filter(|_| !is_idle) {
+        row.set_value(0, 2, usual + GRAFT_AVERAGING * (size - usual));
+    }
+    size * long
 }
 
 /// ⟨X, O⟩, element by element, where O is the iteration's gain times `x`. The workspace no longer

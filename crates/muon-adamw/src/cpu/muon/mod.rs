@@ -9,7 +9,7 @@ mod plan;
 mod schedule;
 mod update;
 
-pub use graft::{GRAFT_FACTOR, GRAFT_MIN_DAMPING};
+pub use graft::{GRAFT_AVERAGING, GRAFT_GROWTH, GRAFT_MIN_DAMPING, GRAFT_SIGNAL, GRAFT_SLACK};
 pub use job::MuonJob;
 pub(super) use momentum::Momentum;
 pub use normuon::NORMUON_EPS;

@@ -55,10 +55,10 @@ impl<'a> Passes<'a> {
     }
 
     /// The factor that makes the update of the result, if it can be told before the result is there.
-    pub fn early_scale(&self, iteration: &Iteration<'_>) -> Option<f64> {
+    pub fn early_scale(&mut self, iteration: &Iteration<'_>) -> Option<f64> {
         let factor = match self.statistics {
             Some(statistics) => {
-                graft::factor(&self.job, statistics, iteration, iteration.alignment?)
+                graft::factor(&mut self.job, statistics, iteration, iteration.alignment?)
             }
             None => 1.0,
         };
@@ -95,7 +95,7 @@ impl<'a> Passes<'a> {
         if let Some(statistics) = self.statistics {
             let measure = || graft::alignment(&self.job, &x.strided(), iteration, team);
             let alignment = alignment.unwrap_or_else(measure);
-            let factor = graft::factor(&self.job, statistics, iteration, alignment);
+            let factor = graft::factor(&mut self.job, statistics, iteration, alignment);
             scale *= factor;
             if factor == 0.0 {
                 // X may not be finite, and its signs must not steer cautious decay.

@@ -1,4 +1,4 @@
-"""Runs that were saved in checkpoint format 2. With that release, this file writes the fixtures."""
+"""Runs that were saved in formats 2 and later. With a release, this file writes its fixtures."""
 
 from itertools import product
 from pathlib import Path
@@ -6,12 +6,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from muon_adamw import AutoMuonAdamW, MuonAdamW
+from muon_adamw import AutoMuonAdamW, MuonAdamW, _core
 
-FOLDER = Path(__file__).parent / "fixtures" / "format-2"
 RUNS = list(product(["from_model", "auto"], ["float32", "bfloat16"]))
 SAVED_AT, END = 3, 6
 OPTIONS = {"lr": 1e-3, "ns_dtype": torch.float64}
+
+
+def folder(version):
+    return Path(__file__).parent / "fixtures" / f"format-{version}"
 
 
 def noise(shape, seed):
@@ -40,7 +43,7 @@ def precise_weights(model, optimizer):
     return [optimizer.state[p].get("master_weight", p.detach()) for p in model.parameters()]
 
 
-def write(kind, dtype):
+def write(kind, dtype, out):
     import copy
 
     import torch.distributed.checkpoint as dcp
@@ -51,12 +54,12 @@ def write(kind, dtype):
     run = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
     if (kind, dtype) == ("auto", "bfloat16"):
         saved = {"optimizer": get_optimizer_state_dict(model, optimizer)}
-        dcp.save(saved, checkpoint_id=Path("tests/fixtures/format-2/auto-bfloat16"))
+        dcp.save(saved, checkpoint_id=out.relative_to(Path.cwd()) / "auto-bfloat16")
     train(model, optimizer, range(SAVED_AT, END))
-    torch.save(run | {"end": precise_weights(model, optimizer)}, FOLDER / f"{kind}-{dtype}.pt")
+    torch.save(run | {"end": precise_weights(model, optimizer)}, out / f"{kind}-{dtype}.pt")
 
 
 if __name__ == "__main__":
-    FOLDER.mkdir(exist_ok=True)
+    (out := folder(_core.FORMAT_VERSION)).mkdir()
     for each in RUNS:
-        write(*each)
+        write(*each, out)

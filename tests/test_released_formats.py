@@ -1,11 +1,12 @@
-"""Checkpoints of format 2 open whole, and go on as they would have."""
+"""Checkpoints of formats 2 and 3 open whole, and their runs go on."""
 
 import pytest
+import reference
 import torch
 import torch.distributed.checkpoint as dcp
 from format_1_runs import needs_the_folders_pytorch
-from format_2_runs import END, FOLDER, RUNS, SAVED_AT, build, precise_weights, train
-from stored import distance, weight
+from released_runs import END, OPTIONS, RUNS, SAVED_AT, build, folder, noise, precise_weights, train
+from stored import distance, moment, weight
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -16,22 +17,44 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 FLATTENED = StateDictOptions(flatten_optimizer_state_dict=True)
+HIDDEN = 1  # The position of the matrix on Muon.
 
 
-def saved_run(kind, dtype):
-    return torch.load(FOLDER / f"{kind}-{dtype}.pt", weights_only=True)
+@pytest.fixture(params=[2, 3])
+def version(request):
+    return request.param
+
+
+def saved_run(version, kind, dtype):
+    """Its `end` is where that release went on to, or for a grafted matrix where the formulas do."""
+    run = torch.load(folder(version) / f"{kind}-{dtype}.pt", weights_only=True)
+    if "graft_statistics" in (state := run["optimizer"]["state"].get(HIDDEN, {})):
+        settings = {"momentum": 0.9, "betas": (0.9, 0.999), "weight_decay": 0.01} | OPTIONS
+        start = weight(run["model"]["1.weight"], state)
+        formulas = reference.Muon(start, lr_scale="graft_adamw", **settings)
+        formulas.momentum = moment(state, "momentum_buffer")
+        v, t, usual = state["graft_statistics"][0].tolist()
+        formulas.grafts[0] = v, int(t), usual
+        for step in range(SAVED_AT, END):
+            formulas.step(noise(start.shape, 100 * (step + 1) + HIDDEN))
+        run["end"][HIDDEN] = formulas.weight.to(run["end"][HIDDEN].dtype)
+    return run
 
 
 def assert_ends_as_saved(model, optimizer, run):
     model.load_state_dict(run["model"])
     train(model, optimizer, range(SAVED_AT, END))
+    found, expected = precise_weights(model, optimizer), list(run["end"])
+    if "momentum_buffer_codes" in run["optimizer"]["state"][HIDDEN]:
+        # The formulas do not round to 8 bits, so few of these bfloat16 weights may differ.
+        assert (found.pop(HIDDEN) != expected.pop(HIDDEN)).float().mean() < 0.05
     # A bfloat16 unit of these weights is up to 4e-3.
-    torch.testing.assert_close(precise_weights(model, optimizer), run["end"], rtol=0, atol=5e-7)
+    torch.testing.assert_close(found, expected, rtol=0, atol=5e-7)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), RUNS)
-def test_default_options_keep_all_that_was_saved(kind, dtype):
-    run, (_, optimizer) = saved_run(kind, dtype), build(kind, dtype)
+def test_default_options_keep_all_that_was_saved(version, kind, dtype):
+    run, (_, optimizer) = saved_run(version, kind, dtype), build(kind, dtype)
     optimizer.load_state_dict(run["optimizer"])
     torch.testing.assert_close(
         optimizer.state_dict()["state"], run["optimizer"]["state"], rtol=0, atol=0
@@ -42,31 +65,40 @@ def test_default_options_keep_all_that_was_saved(kind, dtype):
 
 
 @needs_the_folders_pytorch
-def test_a_folder_opens_whole():
+def test_a_folder_opens_whole(version):
     model, optimizer = build("auto", "bfloat16")
-    optimizer.load_distributed_checkpoint(model, FOLDER / "auto-bfloat16")
-    assert_ends_as_saved(model, optimizer, saved_run("auto", "bfloat16"))
+    optimizer.load_distributed_checkpoint(model, folder(version) / "auto-bfloat16")
+    assert_ends_as_saved(model, optimizer, saved_run(version, "auto", "bfloat16"))
 
 
-def save_flattened(model, optimizer, saved, folder):
+@needs_the_folders_pytorch
+def test_a_folder_of_format_3_opens_with_pytorchs_own_functions():
+    model, optimizer = build("auto", "bfloat16")
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load({"optimizer": state}, checkpoint_id=folder(3) / "auto-bfloat16")
+    set_optimizer_state_dict(model, optimizer, state)
+    assert_ends_as_saved(model, optimizer, saved_run(3, "auto", "bfloat16"))
+
+
+def save_flattened(model, optimizer, saved, path):
     """Lays a `state_dict` out as `flatten_optimizer_state_dict` does."""
     names, flat = {p: name for name, p in model.named_parameters()}, {}
     for live, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for p, key in zip(live["params"], group.pop("params"), strict=True):
             flat |= {f"param_groups.{names[p]}.{k}": v for k, v in group.items()}
             flat |= {f"state.{names[p]}.{k}": v for k, v in saved["state"][key].items()}
-    dcp.save({"optimizer": flat}, checkpoint_id=folder)
+    dcp.save({"optimizer": flat}, checkpoint_id=path)
 
 
-def load_flattened(model, optimizer, folder):
+def load_flattened(model, optimizer, path):
     state = get_optimizer_state_dict(model, optimizer, options=FLATTENED)
-    dcp.load({"optimizer": state}, checkpoint_id=folder)
+    dcp.load({"optimizer": state}, checkpoint_id=path)
     set_optimizer_state_dict(model, optimizer, state, options=FLATTENED)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), RUNS)
 def test_a_flattened_folder_opens_with_pytorchs_own_functions(kind, dtype, tmp_path):
-    run, (model, optimizer) = saved_run(kind, dtype), build(kind, dtype)
+    run, (model, optimizer) = saved_run(2, kind, dtype), build(kind, dtype)
     save_flattened(model, optimizer, run["optimizer"], tmp_path)
     if (kind, dtype) == ("auto", "bfloat16"):  # Its default storage has other entries.
         optimizer.load_distributed_checkpoint(model, tmp_path)
@@ -89,7 +121,7 @@ def test_a_flattened_folder_keeps_the_options_that_format_2_lacked(load, tmp_pat
 
 
 def test_a_storage_that_was_asked_for_is_kept():
-    run = saved_run("auto", "bfloat16")
+    run = saved_run(2, "auto", "bfloat16")
     model, optimizer = build("auto", "bfloat16", state_dtype=torch.int8, master_weights="remainder")
     optimizer.load_state_dict(run["optimizer"])
     model.load_state_dict(run["model"])
