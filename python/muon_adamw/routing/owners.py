@@ -21,56 +21,60 @@ def find_owners(params: Sequence[Tensor]) -> list[nn.Module]:
     positions = {id(parameter): at for at, parameter in enumerate(params)}
     compat.collect_garbage()  # Or a container that nobody refers to would count in some runs.
     owners = _outermost(positions)
-    holders = defaultdict(list)
+    first = {module: min(held) for module, held in owners.items()}
+    holders: dict[int, list[set[int]]] = {at: [] for at in first.values()}
     for held in owners.values():
-        for at in held:
+        for at in filter(holders.__contains__, held):
             holders[at].append(held)
-    kept = {m: held for m, held in owners.items() if not any(held < h for h in holders[min(held)])}
-    return sorted(kept, key=lambda module: (min(kept[module]), type(module).__qualname__))
+    kept = [m for m, held in owners.items() if not any(held < h for h in holders[first[m]])]
+    return sorted(kept, key=lambda module: (first[module], type(module).__qualname__))
 
 
 def _outermost(positions: dict[int, int]) -> dict[nn.Module, set[int]]:
     """Of each module without a parent, the smallest part that holds as much; and what that is."""
     parents: dict[int, list[nn.Module]] = defaultdict(list)
-    direct = {}
-    holders = []
+    direct: dict[int, list[int]] = defaultdict(list)
+    holders = {}
     for module in compat.live_instances(lambda kind: nn.Module in kind.__mro__):
         parameters, children = compat.members_of(module)
         for child in children:
             parents[id(child)].append(module)
-        if own := {positions[id(p)] for p in parameters if id(p) in positions}:
-            direct[id(module)] = own
-            holders.append(module)
-    relevant_children: dict[int, dict[int, nn.Module]] = {id(module): {} for module in holders}
-    for module in holders:  # It grows by the ancestors.
+        for key in map(id, parameters):
+            if key in positions:
+                direct[id(module)].append(positions[key])
+                holders[id(module)] = module
+    relevant_children: dict[int, dict[int, nn.Module]] = defaultdict(dict)
+    for module in (queue := [*holders.values()]):  # It grows by the ancestors.
         for parent in parents[id(module)]:
-            holders += [parent] * (id(parent) not in relevant_children)
-            relevant_children.setdefault(id(parent), {})[id(module)] = module
+            relevant_children[id(parent)][id(module)] = module
+            if id(parent) not in holders:
+                queue.append(holders.setdefault(id(parent), parent))
 
     def below(module: nn.Module) -> dict[int, nn.Module]:
-        found = {id(module): module}
-        for each in (queue := [module]):
-            for key, child in relevant_children[id(each)].items():
+        found, queue = {id(module): module}, [id(module)]
+        for each in filter(relevant_children.__contains__, queue):
+            for key, child in relevant_children[each].items():
                 if key not in found:
                     found[key] = child
-                    queue.append(child)
+                    queue.append(key)
         return found
 
     def held_by(modules: dict[int, nn.Module]) -> set[int]:
-        return set().union(*map(direct.__getitem__, modules.keys() & direct.keys()))
+        return set().union(*filter(None, map(direct.get, modules)))
 
-    roots = [module for module in holders if not parents[id(module)]]
+    roots = [module for key, module in holders.items() if not parents[key]]
     descendants = {id(root): below(root) for root in roots}
     reached = set().union(*descendants.values())
     # A child that refers back to its parent leaves neither without a parent.
-    for module in sorted((m for m in holders if id(m) not in reached), key=_count_modules_first):
+    unreached = [module for key, module in holders.items() if key not in reached]
+    for module in sorted(unreached, key=_count_modules_first):
         if id(module) not in reached:
             roots.append(module)
             reached.update(descendants.setdefault(id(module), below(module)))
 
     owners = {}
     shares = sum(map(len, direct.values())) > len(set().union(*direct.values()))
-    shares |= any(len(parents[id(module)]) > 1 for module in holders)
+    shares |= max(map(len, map(parents.__getitem__, holders)), default=0) > 1
     for module in roots:
         held, path = held_by(descendants[id(module)]), {id(module): module}
         while True:
