@@ -13,7 +13,7 @@ from .contest import Row
 from .contestants import BASELINE
 from .table import RATE_NAMES
 
-_COLUMNS = 5
+_COLUMNS = 4
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 _BASELINE_COLOUR = "#777777"

@@ -41,13 +41,14 @@ class AutoMuonAdamW(MuonAdamW):
     rate that was tuned for AdamW carries over. This is the grafting of
     [Agarwal et al.](https://arxiv.org/abs/2002.11803) For a matrix whose averaged Nesterov momentum
     is Û, with O = NewtonSchulz(Û) and v the bias-corrected running mean of all its squared
-    gradients, step t is:
+    gradients, a step is:
 
-        r ← max(√v, RMS(Û))
-        s ← min(0.9·d·‖Û‖² / ((r + eps)·⟨Û, O⟩), √(t·max(rows, columns)))
+        r ← max(√v, RMS(Û)) + eps
+        s ← min(d·‖Û‖² / (r·⟨Û, O⟩), limit)
         W ← W·(1 − lr·weight_decay) − lr·s·O
 
-    The damping d falls from 1 to ½ where Û is mostly noise. See docs/auto.md.
+    The damping d falls from 1 to ½ where Û is mostly noise, and the limit is a little above the
+    running average of s. See docs/auto.md.
 
     Half-precision parameters get state of about AdamW's size or less, and lose no small update.
     See docs/memory.md.
