@@ -160,8 +160,9 @@ fn a_graft_that_is_switched_on_finds_the_momentum_in_any_storage() {
         let (mut optimizer, mut model) = trained(storage, None, 1);
         optimizer.change_options(|_, options| options.lr_scale = LrScale::GraftAdamW).unwrap();
         model.train(&mut optimizer, 3, ALL);
+        // It starts at 10 / (1 − μ), and has taken one step.
         let steps = numbers(optimizer.state("tall").unwrap(), GRAFT).unwrap()[1];
-        assert_eq!(steps, 200.0 + 3.0, "{storage:?}");
+        assert_eq!(steps, 201.0, "{storage:?}");
     }
 }
 
