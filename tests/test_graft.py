@@ -62,6 +62,14 @@ def test_the_default_precision_stays_close(route):
         assert reference.error(ours, expected) < 0.02
 
 
+def test_the_iteration_may_be_wider_than_the_weight(backend):
+    gradients = [torch.randn(8, 16) for _ in range(3)]
+    for ours, theirs in follow(
+        gradients, torch.float32, ns_backend=backend, ns_dtype=torch.float64
+    ):
+        assert reference.error(ours, theirs) < 1e-5
+
+
 def test_it_can_be_turned_on_and_off_in_mid_run(backend):
     fixed = {"lr_scale": "match_rms_adamw"}
     changes = {0: fixed, 3: GRAFT, 5: fixed, 6: GRAFT}

@@ -80,6 +80,17 @@ def test_a_folder_of_format_3_opens_with_pytorchs_own_functions():
     assert_ends_as_saved(model, optimizer, saved_run(3, "auto", "bfloat16"))
 
 
+def test_a_matrix_that_had_taken_no_step_starts_as_a_new_one():
+    run, (model, optimizer) = saved_run(3, "auto", "float32"), build("auto", "float32")
+    for entry in run["optimizer"]["state"][HIDDEN].values():
+        entry.zero_()  # As `torch.distributed.checkpoint` had it saved.
+    optimizer.load_state_dict(run["optimizer"])
+    new_model, new = build("auto", "float32")
+    train(model, optimizer, range(2))
+    train(new_model, new, range(2))
+    assert torch.equal(model[1].weight, new_model[1].weight)
+
+
 def save_flattened(model, optimizer, saved, path):
     """Lays a `state_dict` out as `flatten_optimizer_state_dict` does."""
     names, flat = {p: name for name, p in model.named_parameters()}, {}

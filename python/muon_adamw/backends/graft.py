@@ -54,5 +54,5 @@ def advance_(
     # It is zero unless the alignment is positive and finite.
     size = size.nan_to_num(0.0, 0.0, 0.0).clamp_min(0).minimum(_GROWTH * usual + _SLACK)
     # A zero gradient, as of an expert without tokens, says nothing about the usual size.
-    usual.lerp_(size, gradient_mean_square.sign() * _AVERAGING)
+    usual.lerp_(size.to(usual.dtype), gradient_mean_square.sign() * _AVERAGING)
     return size * math.sqrt(long_side)

@@ -26,7 +26,7 @@ from .._tensors import FLOATS
 from ..routing.result import name_groups
 from . import loaded_state
 from .from_model import Request
-from .migration import Regrouping, regroup_as_saved, upgrade_group
+from .migration import Regrouping, regroup_as_saved, upgrade_group, upgrade_state
 
 
 class Load(NamedTuple):
@@ -89,7 +89,8 @@ def prepare(
             for parameter in part["params"]:
                 if entries := saved_state.get(saved_keys[id(parameter)]):
                     entries = loaded_state.as_saved(entries, theirs)
-                    state[parameter] = loaded_state.to_live(parameter, entries, options, in_use)
+                    entries = loaded_state.to_live(parameter, entries, options, in_use)
+                    state[parameter] = upgrade_state(entries)
     name_groups(merged)
     return Load(merged, state, regrouping)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from .. import _core
 from .._groups import GEOMETRY_OPTIONS, Group, move_scale_name
 from .._messages import first_few
+from .._state import State
 from ..routing.overrides import LOGICAL_GROUPS
 from ..routing.result import ROUTING_VERSION
 from .from_model import Request
@@ -34,6 +35,14 @@ def upgrade_group(group: Group) -> Group:
         name, derived = str(group.get("name")), f"{group.get('algorithm')}_{decay}"
         group.update(routing_version=1, logical_group=name if name in LOGICAL_GROUPS else derived)
     return group
+
+
+def upgrade_state(state: State) -> State:
+    """Before format 4, the graft's row of a matrix that had taken no step was all zeros."""
+    if (rows := state.get(_core.GRAFT)) is None:
+        return state
+    first = rows.new_tensor(_core.first_graft_row(0.0, False))
+    return state | {_core.GRAFT: rows.where(rows.any(1, keepdim=True), first)}
 
 
 class Regrouping(NamedTuple):
@@ -153,7 +162,7 @@ def _explain(theirs: list[Group], live: list[Group], places: Places) -> str:
         if _rule(today := live[places[name][0]]) != _rule(group)
     ]
     heading = (
-        "The checkpoint was routed by other rules, and keeps its routing so that the run goes on "
-        "as it would have. Call optimizer.reroute(model) for today's."
+        "The checkpoint was routed by other rules, and keeps its routing. "
+        "Call optimizer.reroute(model) for today's."
     )
     return heading + "\n  " + first_few(lines, len(lines), "\n  ", most=12)
